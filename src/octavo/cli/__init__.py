@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from octavo import __version__
-from octavo.cli import batch, bench, cache, client, quantize, serve
+from octavo.cli import batch, bench, cache, client, quantize, serve, sizing
 from octavo.cli.command import Command, UsageError
 from octavo.cli.usage import command_help, overview
 from octavo.core.errors import OctavoError
@@ -22,7 +22,8 @@ COMMANDS = (
     quantize.QUANTIZE,
     cache.LIST,
     cache.PRUNE,
-    bench.QUALITY,
+    *bench.COMMANDS,
+    *sizing.COMMANDS,
 )
 
 

@@ -37,3 +37,5 @@ QUALITY = Command(
     (QualitySettings, EngineSettings),
     run_quality,
 )
+
+COMMANDS = (QUALITY,)

@@ -21,6 +21,11 @@ class Finish(NamedTuple):
     error: str | None = None
 
 
+# The ends of a request that was turned away before any of it ran.
+EXPIRED = Finish("abort", "queue_timeout")
+TOO_LATE = Finish("abort", "target_ttft")
+
+
 class Event(NamedTuple):
     """What one step added to one request. A stop id that ended the request is the last of `token_ids`.
 
@@ -34,3 +39,4 @@ class Event(NamedTuple):
     prompt_logprobs: tuple[TokenLogprobs, ...] | None = None  # in the first event: prompt tokens 1, 2, ...
     finish: Finish | None = None
     vector: Floats | None = None  # all that a pooling model gives
+    scheduled: float | None = None  # when it left the queue; in its first event

@@ -1,5 +1,6 @@
 """A request as the engine sees it: tokens and resolved settings, already validated."""
 
+import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -81,3 +82,9 @@ class Request:
     rules: Rules | None = None
     adapter: Adapter | None = None
     second_segment: int | None = None  # where the second text of a reranker's pair begins
+    tenant: str = ""  # tenants that have work waiting share the engine in proportion to their `weight`
+    weight: float = 1.0
+    start_by: float = math.inf  # on the clock of `arrival`. If it has not been scheduled by then, it is `EXPIRED`
+    first_token_by: float = math.inf  # if that cannot be met, it is `TOO_LATE` as soon as it is added
+    # What another engine has generated already. These count towards `max_tokens`, and no event repeats them.
+    output_ids: tuple[int, ...] = ()

@@ -1,0 +1,5 @@
+"""`octavo plan` and `octavo tune`"""
+
+from octavo.cli.command import Command
+
+COMMANDS: tuple[Command, ...] = ()
