@@ -9,8 +9,8 @@ import yaml
 
 from octavo.cli.flags import Flags
 from octavo.cli.sources import Assignment, assign
-from octavo.cli.text_files import open_text
 from octavo.core.errors import StartupError
+from octavo.core.text_files import open_text
 
 _MOST_CHARACTERS = 1 << 20
 
