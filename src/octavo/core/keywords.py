@@ -99,6 +99,10 @@ def _modernize(values: dict[str, Any]) -> None:
     if values.get("load_format") in ("hf", "fastsafetensors", "runai_streamer"):
         logger.info("The load format %s has no effect: the same files are read directly", values["load_format"])
         values["load_format"] = "auto"
+    if isinstance(backend := values.get("distributed_executor_backend"), str):
+        backend = backend.strip().lower()
+        alone = values.get("tensor_parallel_size", 1) == 1 and backend in ("uni", "external_launcher")
+        values["distributed_executor_backend"] = "mp" if alone or backend in ("", "none", "null") else backend
 
 
 def build(kind: type[_Settings], values: Mapping[str, Any], problems: list[str]) -> _Settings:

@@ -120,6 +120,18 @@ class EngineSettings:
     enforce_eager: bool = setting(False, "use no CUDA graphs")
     batch_invariant: bool = setting(False, "on GPU, give the same tokens whatever the batch (always so on CPU)")
 
+    tensor_parallel_size: int = setting(
+        1, "split the model between so many ranks, each on its own GPU or cores", least=1, most=256, group="ranks"
+    )
+    distributed_executor_backend: Literal["mp", "ray"] = setting(
+        "mp", "run ranks and replicas as child processes, or on a Ray cluster"
+    )
+    nnodes: int = setting(1, "hosts that share the ranks equally, each started with the same flags", least=1, most=256)
+    node_rank: int = setting(0, "which of those hosts this is; only 0 serves requests", least=0)
+    master_addr: str = setting("127.0.0.1", "with --nnodes, where the other hosts reach host 0")
+    master_port: int = setting(29501, "with --nnodes, the port on which host 0 meets them", least=0, most=65535)
+    headless: bool = setting(False, "serve no requests, as --node-rank above 0 implies")
+
     max_model_len: int | None = setting(
         None, "longest prompt plus output (default: the most that fits)", size=True, least=1, group="memory"
     )
@@ -196,3 +208,19 @@ class EngineSettings:
             raise StartupError(
                 "--target-itl-ms works by chunking prompts, which --no-enable-chunked-prefill forbids: give one"
             )
+        self._check_nodes()
+
+    def _check_nodes(self) -> None:
+        if self.tensor_parallel_size % self.nnodes:
+            raise StartupError(
+                f"--nnodes {self.nnodes} cannot share --tensor-parallel-size {self.tensor_parallel_size} equally: "
+                "that counts the ranks of all hosts, so make it a multiple of --nnodes"
+            )
+        if self.node_rank >= self.nnodes:
+            raise StartupError(f"--node-rank is {self.node_rank}, but must be below --nnodes, which is {self.nnodes}")
+        if self.nnodes > 1 and self.distributed_executor_backend == "ray":
+            raise StartupError("Ray chooses the hosts by itself: leave out --nnodes, or --distributed-executor-backend")
+        if self.nnodes > 1 and not self.master_port:
+            raise StartupError("--master-port must be above 0 with --nnodes, since the other hosts have to know it")
+        if self.headless and not self.node_rank:
+            raise StartupError("--headless is for hosts with a --node-rank above 0, since host 0 serves the requests")

@@ -32,7 +32,7 @@ def _refused(names: str, reason: str) -> Foreign:
     return Foreign(tuple(names.split()), reason, _OFF)
 
 
-_ONE_DEVICE = "a model runs on one device, in one process"
+_REPLICAS = "replicas are started by --data-parallel-size of a command, and joined by a gateway"
 
 # A name that ends in "?" is a switch, and one that ends in "*" takes several values.
 TABLE = (
@@ -55,11 +55,15 @@ TABLE = (
         "use_v2_block_manager? prefix_caching_hash_algo disable_hybrid_kv_cache_manager? calculate_kv_scales?",
         "there is one KV manager, which scales 8-bit KV by itself",
     ),
+    _harmless("worker_use_ray?", "--distributed-executor-backend says where ranks run"),
     _harmless(
-        "distributed_executor_backend worker_use_ray? disable_custom_all_reduce? enable_expert_parallel? master_addr "
-        "master_port data_parallel_address data_parallel_rpc_port data_parallel_backend api_server_count "
-        "disable_frontend_multiprocessing? max_parallel_loading_workers",
-        _ONE_DEVICE,
+        "disable_custom_all_reduce? enable_expert_parallel? max_parallel_loading_workers",
+        "all ranks load at once, each holds a part of every expert, and torch.distributed adds their results",
+    ),
+    _harmless(
+        "data_parallel_address data_parallel_rpc_port data_parallel_backend api_server_count "
+        "disable_frontend_multiprocessing?",
+        _REPLICAS,
     ),
     _harmless("ignore_patterns* safetensors_load_strategy use_tqdm_on_load?", "only the files needed are read"),
     _harmless(
@@ -81,18 +85,14 @@ TABLE = (
     _harmless("enable_reasoning?", "reasoning is parsed whenever the chat template has it"),
     _harmless("enable_server_load_tracking?", "/load always counts"),
     _harmless("shutdown_timeout", "running requests end with an error when the server stops"),
-    _only(
-        "1",
-        "tensor_parallel_size pipeline_parallel_size data_parallel_size data_parallel_size_local "
-        "decode_context_parallel_size nnodes",
-        _ONE_DEVICE,
-    ),
-    _refused("node_rank data_parallel_rank data_parallel_start_rank headless?", _ONE_DEVICE),
+    _only("1", "pipeline_parallel_size decode_context_parallel_size", "only --tensor-parallel-size splits a model"),
+    _only("1", "data_parallel_size data_parallel_size_local", _REPLICAS),
+    _refused("data_parallel_rank data_parallel_start_rank", _REPLICAS),
     _only("", "device_ids", "choose the GPU with CUDA_VISIBLE_DEVICES"),
     _only("", "pooler_config", "pooling follows the model's own files"),
     _only("auto hf slow", "tokenizer_mode config_format", "only Transformers' files are read"),
     _only("raw_logprobs", "logprobs_mode", "logprobs are the model's own, before penalties and temperature"),
-    _refused("cpu_offload_gb", "weights stay on one device; --quantization int4 makes them smaller"),
+    _refused("cpu_offload_gb", "weights stay on their device; --quantization int4 makes them smaller"),
     _refused("skip_tokenizer_init?", "a tokenizer is needed; --tokenizer names one"),
     _refused("disable_sliding_window?", "windows follow config.json, which --hf-overrides can change"),
     _refused(

@@ -1,0 +1,30 @@
+"""Connects to Ray, or says how to install it."""
+
+import logging
+import os
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+from octavo.core.errors import StartupError
+
+
+def require_ray() -> None:
+    if find_spec("ray") is None:
+        raise StartupError(
+            '--distributed-executor-backend ray needs the ray extra: run `pip install ".[ray]"` in octavo\'s source '
+            "folder, on every node"
+        )
+
+
+def connect_ray() -> Any:
+    """The module `ray`, joined to the cluster that RAY_ADDRESS or `ray start` names, or else to a new local one."""
+    require_ray()
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")  # octavo sends no telemetry
+    ray = import_module("ray")
+    if not ray.is_initialized():
+        try:
+            ray.init(include_dashboard=False, logging_level=logging.WARNING)
+        except (ConnectionError, ValueError, RuntimeError) as error:
+            raise StartupError(f"Ray cannot be reached ({error}): run `ray start`, or mend RAY_ADDRESS") from None
+    return ray
