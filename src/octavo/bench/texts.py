@@ -1,6 +1,8 @@
 """Text to measure with."""
 
 import codecs
+import random
+from collections.abc import Sequence
 from pathlib import Path
 
 from octavo.core.errors import StartupError
@@ -25,3 +27,15 @@ def read_text(path: Path) -> str:
     except UnicodeDecodeError as error:
         raise StartupError(f"{path} is not UTF-8 text (see byte {error.start}): save it as UTF-8") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+class Prose:
+    """Draws English prompts of exact length. Each begins with two random tokens, so that no two share a page."""
+
+    def __init__(self, ids: Sequence[int], seed: int = 0) -> None:
+        self._ids, self._random = list(ids), random.Random(seed)
+
+    def draw(self, tokens: int) -> list[int]:
+        ids = self._ids if tokens < len(self._ids) else self._ids * (tokens // len(self._ids) + 2)
+        start = self._random.randrange(len(ids) - tokens)
+        return (self._random.choices(ids, k=2) + ids[start : start + tokens])[:tokens]

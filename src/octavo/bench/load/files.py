@@ -1,0 +1,60 @@
+"""Files of results: one JSON object, or several in a row."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from octavo.core.errors import StartupError
+from octavo.core.text_files import open_text
+
+RUN_FORMAT = "octavo-bench-serve"
+SWEEP_FORMAT = "octavo-bench-sweep"
+FORMAT_VERSION = 1
+_VALUE = re.compile(r"\S")
+
+
+def stamp(format: str) -> dict[str, Any]:
+    return {"format": format, "format_version": FORMAT_VERSION}
+
+
+def json_values(text: str, path: str) -> Iterator[tuple[int, Any]]:
+    """Each value with the line that it begins on: JSON, JSON Lines, and indented values in a row."""
+    decoder, position, line = json.JSONDecoder(), 0, 1
+    while found := _VALUE.search(text, position):
+        line += text.count("\n", position, found.start())
+        try:
+            value, position = decoder.raw_decode(text, found.start())
+        except (ValueError, RecursionError) as error:
+            raise StartupError(f"{path} is not valid JSON ({error}): mend it") from None
+        yield line, value
+        line += text.count("\n", found.start(), position)
+
+
+def read_results(path: str) -> list[dict[str, Any]]:
+    with open_text(path) as file:
+        documents = [value for _, value in json_values(file.read(), path)]
+    if not documents or not all(isinstance(document, dict) for document in documents):
+        raise StartupError(f"{path} holds no results: write some with --save-result")
+    for document in documents:
+        if (version := document.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+            raise StartupError(
+                f"{path} has format version {version!r}, and this octavo reads {FORMAT_VERSION}: upgrade"
+            )
+    return documents
+
+
+def write_file(path: str | Path, text: str, *, append: bool = False) -> None:
+    path = Path(path)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("a" if append else "w", encoding="utf-8", errors="replace") as file:
+            file.write("\n" + text if append and file.tell() else text)
+    except OSError as error:
+        raise StartupError(f"{path} cannot be written ({error.strerror}): name another file") from None
+
+
+def write_result(path: str | Path, document: dict[str, Any], *, append: bool = False) -> None:
+    """On one line, as vLLM writes it, so that appended results are JSON Lines."""
+    write_file(path, json.dumps(document), append=append)

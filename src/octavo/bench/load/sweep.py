@@ -1,0 +1,133 @@
+"""Raises the load until the server gains nothing, then looks for the highest rate that meets the targets."""
+
+import asyncio
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from octavo.bench.load.connection import discover
+from octavo.bench.load.prompts import PromptSource
+from octavo.bench.load.result import Result
+from octavo.bench.load.run import run_load
+from octavo.bench.load.stages import Stage, Sweep
+from octavo.bench.load_settings import MOST_PROMPTS, Endpoint, LoadSettings, SweepSettings, Targets
+from octavo.core.errors import OctavoError
+
+_LEAST_GAIN = 1.1  # from twice the connections
+_CLOSE_ENOUGH = 0.9
+_HEADROOM = 1.5  # of suggested targets over what one stream gets
+_FEWEST_ALONE = 4
+
+
+async def run_sweep(
+    endpoint: Endpoint,
+    source: PromptSource,
+    targets: Targets | None = None,
+    settings: SweepSettings | None = None,
+    *,
+    on_stage: Callable[[Stage], object] | None = None,
+    stop: asyncio.Event | None = None,
+) -> Sweep:
+    """Setting `stop` ends the sweep with the stages that are complete."""
+    if not (endpoint.served_model_name or endpoint.model):
+        endpoint = await discover(endpoint)
+    sweep = Sweep(model=endpoint.model or endpoint.served_model_name or "", targets=targets or Targets())
+    search = _Search(endpoint, source, settings or SweepSettings(), sweep, on_stage, stop)
+    try:
+        await search.raise_connections()
+        await search.bisect_rates()
+    except _Stopped:
+        sweep.warnings.append("The sweep was interrupted, so the server may do more than it shows.")
+    sweep.warnings += source.warnings
+    return sweep
+
+
+class _Stopped(Exception):
+    pass
+
+
+class _Search:
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        source: PromptSource,
+        settings: SweepSettings,
+        sweep: Sweep,
+        on_stage: Callable[[Stage], object] | None,
+        stop: asyncio.Event | None,
+    ) -> None:
+        self._endpoint, self._source, self._settings, self._sweep = endpoint, source, settings, sweep
+        self._on_stage, self._stop = on_stage, stop
+
+    async def raise_connections(self) -> None:
+        sweep, most = self._sweep, self._settings.max_concurrency
+        warm_up = await self._run(LoadSettings(max_concurrency=1), 2)
+        if not warm_up.completed:
+            raise OctavoError(
+                f"the first requests failed ({next(iter(warm_up.errors))}): check the flags and the server"
+            )
+        rate, connections, best, idle_doublings = warm_up.request_throughput, 1, 0.0, 0
+        while True:
+            # Whole rounds, since a last one that is part empty would understate the throughput.
+            rounds = max(math.ceil(self._lasting(rate) / connections), 2 if connections > 1 else _FEWEST_ALONE)
+            stage = await self._stage(LoadSettings(max_concurrency=connections), rounds * connections)
+            if connections == 1 and not stage.failed and not stage.meets(sweep.targets):
+                sweep.suggested_targets = _reachable(stage, sweep.targets)
+            # One flat step may be noise, or a kernel that is slow for few rows.
+            idle_doublings = 0 if stage.request_throughput >= _LEAST_GAIN * best else idle_doublings + 1
+            if stage.failed or idle_doublings == 2 or (idle_doublings and not stage.meets(sweep.judged_by)):
+                return
+            if connections == most:
+                if not idle_doublings:
+                    sweep.warnings.append(
+                        f"Throughput was still rising at {most} connections: raise --max-concurrency."
+                    )
+                return
+            rate = best = max(best, stage.request_throughput)
+            connections = min(2 * connections, most)
+
+    async def bisect_rates(self) -> None:
+        """No rate above the highest throughput can be kept up, however well a short run at it goes."""
+        sweep = self._sweep
+        if not sweep.peak:
+            return
+        low, high = 0.0, sweep.peak.request_throughput
+        kept = [stage.request_throughput for stage in sweep.stages if stage.meets(sweep.judged_by)]
+        rate = 0.75 * max(kept, default=high)
+        for _ in range(self._settings.rate_steps):
+            fewest = math.ceil(self._settings.stage_requests / self._source.settings.turns)
+            stage = await self._stage(LoadSettings(request_rate=rate), max(self._lasting(rate), fewest))
+            low, high = (rate, high) if stage.meets(sweep.judged_by) else (low, rate)
+            if low >= _CLOSE_ENOUGH * high:
+                return
+            rate = (low + high) / 2
+
+    def _lasting(self, rate: float) -> int:
+        """The prompts that fill a stage."""
+        return min(math.ceil(rate * self._settings.stage_seconds / self._source.settings.turns), MOST_PROMPTS)
+
+    async def _stage(self, load: LoadSettings, count: int) -> Stage:
+        result = await self._run(load, count)
+        stage = Stage.of(result, load, self._sweep.targets.percentile)
+        self._sweep.stages.append(stage)
+        self._sweep.warnings += [f"At {stage.load}: {warning}" for warning in result.warnings]
+        if self._on_stage:
+            self._on_stage(stage)
+        return stage
+
+    async def _run(self, load: LoadSettings, count: int) -> Result:
+        prompts, seed = self._source.take(count), self._source.settings.seed
+        result = await run_load(self._endpoint, prompts, load, seed=seed, stop=self._stop)
+        if result.interrupted:
+            raise _Stopped
+        return result
+
+
+def _reachable(alone: Stage, targets: Targets) -> Targets:
+    def eased(target: float, found: float) -> float:
+        if found <= target:
+            return target
+        unit = 10 ** math.floor(math.log10(found * _HEADROOM)) / 2
+        return float(f"{math.ceil(found * _HEADROOM / unit) * unit:.2g}")
+
+    return replace(targets, ttft_ms=eased(targets.ttft_ms, alone.ttft_ms), itl_ms=eased(targets.itl_ms, alone.itl_ms))

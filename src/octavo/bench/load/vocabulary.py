@@ -1,0 +1,57 @@
+"""Sizes prompts: by the model's tokenizer, or by words if there is none."""
+
+import logging
+import os
+from collections.abc import Sequence
+from functools import cached_property
+
+from octavo.bench.load_settings import Endpoint
+from octavo.bench.texts import default_text
+from octavo.checkpoints.hub import locate
+from octavo.core.errors import StartupError
+from octavo.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Tokenizer | None) -> None:
+        self.tokenizer = tokenizer
+        self.added = len(tokenizer.encode("")) if tokenizer else 0  # what the server puts around a completion's prompt
+
+    @classmethod
+    def of(cls, model: str | os.PathLike[str]) -> "Vocabulary":
+        return cls(Tokenizer.from_folder(locate(os.fspath(model), weights=False)))
+
+    @classmethod
+    def for_endpoint(cls, endpoint: Endpoint) -> "Vocabulary":
+        if endpoint.tokenizer:
+            return cls.of(endpoint.tokenizer)
+        model, reason = endpoint.model or "", "it names no folder or owner"
+        try:
+            if "/" in model or os.path.isdir(model):
+                return cls.of(model)
+        except StartupError as error:
+            reason = str(error)
+        logger.warning("No tokenizer for %r (%s), so prompts are sized in words: give --tokenizer", model, reason)
+        return cls(None)
+
+    @cached_property
+    def prose(self) -> Sequence[int]:
+        return self.encode(default_text()) if self.tokenizer else range(len(self._words))
+
+    def count(self, text: str) -> int:
+        return len(self.encode(text)) if self.tokenizer else len(text.split())
+
+    def spell(self, ids: Sequence[int]) -> str:
+        if self.tokenizer:
+            return self.tokenizer.decode(ids)
+        return "".join(f" {self._words[index]}" for index in ids)
+
+    def encode(self, text: str) -> list[int]:
+        assert self.tokenizer
+        return self.tokenizer.encode(text, add_special_tokens=False)
+
+    @cached_property
+    def _words(self) -> list[str]:
+        return [word for word in default_text().split() if word.isalpha()]

@@ -1,0 +1,189 @@
+"""The flags of the load tester, under vLLM's names. They stand outside `load` so that --help imports no client."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Any, Literal
+from urllib.parse import urlsplit
+
+from octavo.core.errors import StartupError
+from octavo.core.settings import flag_of, setting, validate
+
+MOST_PROMPTS = 1_000_000
+MOST_TOKENS = 1 << 22
+MOST_CONNECTIONS = 60_000
+METRICS = ("ttft", "tpot", "itl", "e2el")
+_HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+\s*[=:][ -~]*", re.ASCII)
+
+
+def _tokens(default: int | None, help: str, least: int = 1) -> Any:
+    return setting(default, help, size=True, least=least, most=MOST_TOKENS)
+
+
+def _require_positive(settings: Any, *names: str) -> None:
+    for name in names:
+        if (value := getattr(settings, name)) is not None and value <= 0:
+            raise StartupError(f"{flag_of(name)} must be above 0, not {value:g}")
+
+
+def _drop_infinity(settings: Any, name: str) -> None:
+    if getattr(settings, name) == math.inf:
+        object.__setattr__(settings, name, None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Endpoint:
+    """Where requests go."""
+
+    base_url: str | None = setting(None, "the server's URL, in place of --host and --port", group="server")
+    host: str = setting("127.0.0.1", "the server's address")
+    port: int = setting(8000, "the server's port", least=1, most=65535)
+    backend: Literal["openai", "vllm", "openai-chat"] | None = setting(
+        None, "openai and vllm send completions (default: chat for conversations, otherwise completions)"
+    )
+    endpoint: str | None = setting(None, "the route (default: /v1/completions or /v1/chat/completions)")
+    model: str | None = setting(None, "the model to ask for (default: the server's first)")
+    served_model_name: str | None = setting(None, "the name to ask for, if it is not --model")
+    tokenizer: str | None = setting(None, "a Hugging Face name or a folder, to size prompts (default: the model)")
+    api_key: str | None = setting(None, "a bearer key (default on the command line: $OPENAI_API_KEY)", secret=True)
+    header: tuple[str, ...] = setting((), "NAME=VALUE, for each request", secret=True)
+    insecure: bool = setting(False, "accept any TLS certificate")
+    ready_check_timeout_sec: float = setting(0, "seconds to wait for a server that is still starting", least=0)
+    request_timeout: float = setting(600, "seconds of silence after which a request has failed")
+
+    def __post_init__(self) -> None:
+        validate(self)
+        _require_positive(self, "request_timeout")
+        if not all(map(_HEADER.fullmatch, self.header)):
+            raise StartupError("each --header must be NAME=VALUE, in printable ASCII")
+        if self.api_key and not (self.api_key.isascii() and self.api_key.strip().isprintable()):
+            raise StartupError("the API key has a character that a header cannot carry: check --api-key")
+        try:
+            url = urlsplit(self.root)
+            if url.scheme not in ("http", "https") or not url.hostname or url.port == 0 or url.query:
+                raise ValueError
+        except ValueError:
+            raise StartupError("--base-url or --host must make a URL such as http://127.0.0.1:8000") from None
+        if url.username is not None:
+            raise StartupError("--base-url has a user's name, which results would show: use --api-key or --header")
+
+    @property
+    def root(self) -> str:
+        """The URL that routes are added to."""
+        host = f"[{self.host}]" if self.host.count(":") > 1 and "[" not in self.host else self.host
+        url = (self.base_url or f"{host}:{self.port}").strip().rstrip("/").removesuffix("/v1")
+        return url if "://" in url else f"http://{url}"
+
+    @property
+    def headers(self) -> dict[str, str]:
+        pairs = (re.split("[=:]", header, maxsplit=1) for header in self.header)
+        key = {"authorization": f"Bearer {self.api_key.strip()}"} if self.api_key else {}
+        return key | {name.strip().lower(): value.strip() for name, value in pairs}
+
+
+@dataclass(frozen=True, kw_only=True)
+class PromptSettings:
+    """What is asked."""
+
+    dataset_path: str | None = setting(None, "a ShareGPT, JSONL or CSV file of prompts", group="prompts")
+    dataset_name: Literal["random", "prefix_repetition", "sharegpt", "custom"] | None = setting(
+        None, "the kind of prompts (default: what --dataset-path holds, or else random)"
+    )
+    input_len: int | None = _tokens(None, "tokens in a made-up prompt, after any shared prefix")
+    output_len: int | None = _tokens(None, "tokens in an answer, for any dataset")
+    turns: int = setting(1, "most requests in a conversation; each carries the answers before it", least=1, most=1000)
+    random_input_len: int = _tokens(1024, "tokens in a prompt, after the prefix")
+    random_output_len: int = _tokens(128, "tokens in an answer")
+    random_prefix_len: int = _tokens(0, "tokens that all prompts begin with", least=0)
+    random_range_ratio: float = setting(0, "how far lengths spread, as a share of their mean", least=0, most=10)
+    random_distribution: Literal["uniform", "normal", "lognormal"] = setting(
+        "uniform", "of lengths; the range ratio is uniform's half width, and the others' standard deviation"
+    )
+    prefix_repetition_prefix_len: int = _tokens(256, "tokens in each shared prefix", least=0)
+    prefix_repetition_suffix_len: int = _tokens(256, "tokens after the prefix")
+    prefix_repetition_num_prefixes: int = setting(10, "different prefixes", least=1, most=MOST_PROMPTS)
+    prefix_repetition_output_len: int = _tokens(128, "tokens in an answer")
+    sharegpt_output_len: int | None = _tokens(None, "tokens in an answer (default: as in the file's answer)")
+    custom_output_len: int | None = _tokens(None, "tokens in an answer (default: the row's output_tokens, or 256)")
+    skip_chat_template: bool = setting(False, "send a custom file's prompts as plain completions")
+    disable_shuffle: bool = setting(False, "take a file's prompts in its order")
+    seed: int = setting(0, "seeds the prompts and the arrivals", least=0, most=2**64 - 1)
+
+    ignore_eos: bool | None = setting(
+        None, "make each answer as long as asked (default: only for made-up prompts)", group="sampling"
+    )
+    temperature: float | None = setting(None, "sent only if given, as are the six below")
+    top_p: float | None = setting(None, "the request's top_p")
+    top_k: int | None = setting(None, "the request's top_k")
+    min_p: float | None = setting(None, "the request's min_p")
+    frequency_penalty: float | None = setting(None, "the request's frequency_penalty")
+    presence_penalty: float | None = setting(None, "the request's presence_penalty")
+    repetition_penalty: float | None = setting(None, "the request's repetition_penalty")
+    logprobs: int | None = setting(None, "alternatives to ask for with each token", least=0)
+    extra_body: dict[str, Any] | None = setting(None, "JSON merged over each request")
+
+    def __post_init__(self) -> None:
+        validate(self)
+        if self.dataset_name in ("sharegpt", "custom") and not self.dataset_path:
+            raise StartupError(f"--dataset-name {self.dataset_name} reads a file: name it with --dataset-path")
+        if self.dataset_name in ("random", "prefix_repetition") and self.dataset_path:
+            raise StartupError(f"--dataset-name {self.dataset_name} would not read --dataset-path: give one of them")
+        if self.random_distribution == "uniform" and self.random_range_ratio >= 1:
+            raise StartupError("--random-range-ratio must be under 1 for uniform lengths; 0 makes them all equal")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadSettings:
+    """When requests are sent."""
+
+    num_prompts: int = setting(1000, "prompts, or conversations, to send", least=1, most=MOST_PROMPTS, group="load")
+    max_concurrency: int | None = setting(None, "most requests in flight", least=1, most=MOST_CONNECTIONS)
+    request_rate: float | None = setting(None, "requests a second (default: inf, as soon as a connection is free)")
+    burstiness: float | None = setting(1.0, "1 is Poisson arrivals, less is burstier, and inf is evenly spaced")
+    burst_size: int = setting(1, "requests that arrive together, at the same mean rate", least=1, most=MOST_PROMPTS)
+    ramp_up_start_rps: float | None = setting(None, "the rate at the first request of a ramp")
+    ramp_up_end_rps: float | None = setting(None, "the rate at the last request of a ramp")
+    ramp_up_strategy: Literal["linear", "exponential"] | None = setting(None, "how a ramp rises (default: linear)")
+    think_time: float = setting(0, "seconds between an answer and the conversation's next turn", least=0)
+    num_warmups: int = setting(0, "prompts to send first, unmeasured", least=0, most=MOST_PROMPTS)
+
+    def __post_init__(self) -> None:
+        _drop_infinity(self, "request_rate")
+        _drop_infinity(self, "burstiness")
+        validate(self)
+        _require_positive(self, "request_rate", "burstiness", "ramp_up_start_rps", "ramp_up_end_rps")
+        if self.ramps and self.request_rate:
+            raise StartupError("a ramp sets the rate itself: leave out --request-rate")
+
+    @property
+    def ramps(self) -> bool:
+        return bool(self.ramp_up_strategy or self.ramp_up_start_rps or self.ramp_up_end_rps)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Targets:
+    """What users may be made to wait."""
+
+    ttft_ms: float = setting(1000, "the target for the time to the first token", group="targets")
+    itl_ms: float = setting(50, "the target for the gap between tokens")
+    percentile: float = setting(95, "the percentile that must meet both targets", least=1, most=100)
+
+    def __post_init__(self) -> None:
+        validate(self)
+        _require_positive(self, "ttft_ms", "itl_ms")
+
+    def __str__(self) -> str:
+        return f"p{self.percentile:g} first token under {self.ttft_ms:,g} ms and gap under {self.itl_ms:,g} ms"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepSettings:
+    """How far a sweep goes, and how closely it looks."""
+
+    stage_seconds: float = setting(20, "about how long each load is held", least=0, most=86_400, group="sweep")
+    stage_requests: int = setting(20, "fewest requests at each rate", least=1, most=MOST_PROMPTS)
+    max_concurrency: int = setting(512, "most connections to try", least=1, most=MOST_CONNECTIONS)
+    rate_steps: int = setting(5, "most rates to try; the search ends once it is within 10%", least=1, most=50)
+
+    def __post_init__(self) -> None:
+        validate(self)
