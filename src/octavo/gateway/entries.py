@@ -1,0 +1,111 @@
+"""Reads a YAML file that lists tenants or pools. Errors give the line, and never a value, which might be a key."""
+
+import difflib
+import re
+from dataclasses import Field, fields
+from functools import partial
+from typing import Any, Literal, NoReturn, TypeVar, get_args, get_origin, get_type_hints
+
+import yaml
+
+from octavo.core.errors import StartupError
+from octavo.core.settings import without_none
+from octavo.core.yaml_files import is_null, read_yaml
+
+FORMAT_VERSION = 1
+MAX_NAME = 128
+MAX_LISTED = 1000  # values of one field
+
+_NUMBER = re.compile(r"([-+]?(?:\d{1,3}(?:,\d{3}){1,5}|[\d_]{1,20})(?:\.\d{1,9})?|\.\d{1,9})([kKmM]?)")
+_Entry = TypeVar("_Entry")
+
+
+def read_entries(path: str, heading: str, kind: type[_Entry]) -> list[tuple[str, _Entry]]:
+    """Each entry under `heading` as a dataclass, which must have a `name`, and its place for messages."""
+    return read_yaml(path, partial(_Reader(path, kind).entries, heading))
+
+
+class _Reader:
+    def __init__(self, path: str, kind: Any) -> None:
+        self._path, self._kind = path, kind
+        self._declared = {each.name: each for each in fields(kind)}
+        self._hints = {name: without_none(hint) for name, hint in get_type_hints(kind).items()}
+
+    def entries(self, heading: str, loader: Any, documents: list[yaml.Node]) -> list[tuple[str, Any]]:
+        if not documents:
+            raise StartupError(f"{self._path} is empty: write `{heading}:` and a list under it")
+        if documents[1:]:
+            self._refuse(documents[1], "a second document begins: merge it with the first")
+        top = self._fields(loader, documents[0], [heading, "version"])
+        if "version" in top and top["version"].value != str(FORMAT_VERSION):
+            self._refuse(top["version"], f"this octavo reads version {FORMAT_VERSION}: upgrade it, or mend the version")
+        if not isinstance(listed := top.get(heading), yaml.SequenceNode):
+            self._refuse(listed or documents[0], f"`{heading}:` must be followed by a list, each item with a name")
+        entries: dict[str, tuple[str, Any]] = {}
+        for node in listed.value:
+            given = self._fields(loader, node, list(self._declared))
+            values = {name: self._value(self._declared[name], value) for name, value in given.items()}
+            name = values.get("name", "")
+            if not (0 < len(name) <= MAX_NAME and name.isprintable()):
+                self._refuse(node, f"this item needs a name of 1 to {MAX_NAME} printable characters")
+            if name in entries:
+                self._refuse(node, f"the name {name!r} is used twice: change one")
+            entries[name] = self._place(node), self._kind(**values)
+        return list(entries.values())
+
+    def _fields(self, loader: Any, node: yaml.Node, known: list[str]) -> dict[str, yaml.Node]:
+        if not isinstance(node, yaml.MappingNode):
+            self._refuse(node, f"fields are expected here, such as `{known[0]}: ...`")
+        own = {id(key) for key, _ in node.value}
+        loader.flatten_mapping(node := yaml.MappingNode(node.tag, list(node.value)))  # `<<: *defaults` come first
+        given: dict[str, yaml.Node] = {}
+        written: set[str] = set()
+        for key, value in node.value:
+            name = re.sub(r"[-\s]", "_", str(key.value)[:64].strip().lower()) if key.id == "scalar" else ""
+            if name not in known:
+                similar = difflib.get_close_matches(name, known, n=1, cutoff=0.6)
+                remedy = f"did you mean {similar[0]}?" if similar else f"there are {', '.join(known)}"
+                self._refuse(key, f"this field is unknown; {remedy}")
+            if name in written:
+                self._refuse(key, f"{name} is given twice: remove one")
+            if id(key) in own:
+                written.add(name)
+            given[name] = value
+        return {name: value for name, value in given.items() if not is_null(value)}
+
+    def _value(self, declared: Field[Any], node: yaml.Node) -> Any:
+        name, kind = declared.name, self._hints[declared.name]
+        if get_origin(kind) is tuple:
+            items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+            if len(items) > MAX_LISTED:
+                self._refuse(node, f"{name} takes at most {MAX_LISTED} values")
+            return tuple(self._text(name, item) for item in items)
+        text = self._text(name, node)
+        if get_origin(kind) is Literal:
+            if text.lower() not in get_args(kind):
+                self._refuse(node, f"{name} must be one of {', '.join(get_args(kind))}")
+            return text.lower()
+        if kind is str:
+            return text
+        least, most = declared.metadata["least"], declared.metadata["most"]
+        number = _number(text)
+        if number is None or not least <= number <= most or (kind is int and number % 1):
+            self._refuse(node, f"{name} must be a {'whole ' * (kind is int)}number from {least} to {most}")
+        return kind(number)
+
+    def _text(self, name: str, node: yaml.Node) -> str:
+        if not isinstance(node, yaml.ScalarNode) or not node.value.strip():
+            self._refuse(node, f"{name} needs a plain value here; put quotes around one that has a colon")
+        return str(node.value).strip()
+
+    def _place(self, node: yaml.Node) -> str:
+        return f"{self._path}, line {node.start_mark.line + 1}"
+
+    def _refuse(self, node: yaml.Node, problem: str) -> NoReturn:
+        raise StartupError(f"{self._place(node)}: {problem}")
+
+
+def _number(text: str) -> float | None:
+    if not (match := _NUMBER.fullmatch(text)) or not any(map(str.isdigit, text)):
+        return None
+    return round(float(re.sub("[,_]", "", match[1])) * {"": 1, "k": 1e3, "m": 1e6}[match[2].lower()], 9)

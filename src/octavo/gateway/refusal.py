@@ -1,0 +1,52 @@
+"""Why a request is turned away, or ended early, through no fault in its body."""
+
+import math
+from collections.abc import Mapping
+
+from octavo.core.errors import OctavoError
+
+# Of requests that never ran.
+REJECTIONS = (
+    "tokens_per_minute",
+    "requests_per_minute",
+    "max_concurrent",
+    "never_fits",
+    "max_num_queued_reqs",
+    "max_num_queued_tokens",
+    "pool_full",
+    "queue_timeout",
+    "target_ttft",
+    "no_replica",
+)
+
+
+class Refusal(OctavoError):
+    """`reason` is a word for metrics and the log."""
+
+    def __init__(self, status: int, reason: str, message: str, headers: Mapping[str, str] | None = None) -> None:
+        super().__init__(message)
+        self.status, self.reason, self.headers = status, reason, dict(headers or {})
+
+
+def retry_after(seconds: float) -> dict[str, str]:
+    return {"retry-after": str(max(1, math.ceil(seconds)))}
+
+
+def overloaded(reason: str, cause: str) -> Refusal:
+    return Refusal(503, reason, f"{cause}: try again shortly", retry_after(1))
+
+
+def expired() -> Refusal:
+    return overloaded("queue_timeout", "the request waited for longer than the queue's timeout (see --queue-timeout)")
+
+
+def too_late() -> Refusal:
+    return overloaded("target_ttft", "the server is too busy to start this request within --target-ttft-ms")
+
+
+def disconnected() -> Refusal:
+    return Refusal(499, "disconnected", "the client disconnected")
+
+
+def shutting_down() -> Refusal:
+    return Refusal(503, "shutdown", "the server is shutting down", retry_after(1))

@@ -1,0 +1,122 @@
+"""Who is calling: tenants, their keys, and the file that they come from."""
+
+import hashlib
+import hmac
+import logging
+import os
+import re
+import secrets
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from octavo.core.errors import StartupError
+from octavo.core.server_settings import FrontSettings
+from octavo.gateway.entries import read_entries
+
+logger = logging.getLogger(__name__)
+
+LEAST_WEIGHT, MOST_WEIGHT = 0.001, 1000
+
+
+def limit(default: Any = None, least: float = 1, most: float = 10**12) -> Any:
+    return field(default=default, metadata={"least": least, "most": most})
+
+
+@dataclass(frozen=True, slots=True)
+class Tenant:
+    name: str
+    keys: tuple[str, ...] = field(default=(), repr=False)
+    tokens_per_minute: int | None = limit()
+    requests_per_minute: int | None = limit()
+    max_concurrent: int | None = limit()
+    max_tokens: int | None = limit()
+    weight: float = limit(1.0, LEAST_WEIGHT, MOST_WEIGHT)
+    cache_group: str | None = None
+    role: Literal["client", "metrics", "admin"] = "client"
+
+    def namespace(self, salt: str = "") -> str:
+        """For the prefix cache. No salt can make one tenant's namespace into another's."""
+        owner = f"group {self.cache_group}" if self.cache_group else f"tenant {self.name}"
+        return f"{len(owner)} {owner} {salt}"
+
+
+# Whoever calls with --api-key, or where no key is needed. The file can give limits to a tenant of this name.
+DEFAULT = Tenant("default")
+_ADMIN = Tenant("admin-key", role="admin")
+
+
+class Tenants:
+    def __init__(self, settings: FrontSettings) -> None:
+        self._settings = settings
+        self._secret = secrets.token_bytes(32)
+        self.from_file = bool(settings.tenants)
+        self.need_keys = bool(settings.tenants or settings.api_key)
+        self.problem: str | None = None  # with the file as it is now, while its earlier settings stay in force
+        self._stamp = self._file_stamp()
+        self._adopt()
+
+    def find(self, key: bytes) -> Tenant | None:
+        """The table is indexed by a secret function of the key, so the time taken says nothing about any key."""
+        digest = hashlib.sha256(key.strip()).digest()
+        known, tenant = self._by_key.get(self._blinded(digest), (bytes(32), None))
+        return tenant if hmac.compare_digest(digest, known) else None
+
+    def refresh(self) -> None:
+        if (stamp := self._file_stamp()) == self._stamp:
+            return
+        self._stamp = stamp
+        try:
+            self._adopt()
+        except StartupError as error:
+            self.problem = str(error)
+            logger.error("The tenants stay as they were, since their file is broken: %s", error)
+        else:
+            self.problem = None
+            logger.info("Read %s again", self._settings.tenants)
+
+    def _adopt(self) -> None:
+        settings = self._settings
+        listed = read_entries(settings.tenants, "tenants", Tenant) if settings.tenants else []
+        by_name = {DEFAULT.name: DEFAULT} | {tenant.name: replace(tenant, keys=()) for _, tenant in listed}
+        owned = [("--api-key", _digest(key), by_name[DEFAULT.name]) for key in settings.api_key]
+        owned += [("--admin-key", _digest(key), _ADMIN) for key in settings.admin_key]
+        for place, tenant in listed:
+            if tenant.name == _ADMIN.name or (tenant.name == DEFAULT.name and tenant.role != "client"):
+                raise StartupError(f"{place}: the name {tenant.name} is kept for the keys of flags: choose another")
+            owned += [(place, _read_key(key, place), by_name[tenant.name]) for key in tenant.keys]
+        by_key: dict[bytes, tuple[bytes, Tenant]] = {}
+        for place, digest, tenant in owned:
+            other = by_key.setdefault(self._blinded(digest), (digest, tenant))[1]
+            if other is not tenant:
+                raise StartupError(f"{place}: a key here belongs to {other.name!r} too: give each its own")
+        self._by_key, self.by_name = by_key, by_name
+        self.have_admin = any(tenant.role == "admin" for _, tenant in by_key.values())
+
+    def _blinded(self, digest: bytes) -> bytes:
+        return hashlib.blake2s(digest, key=self._secret).digest()
+
+    def _file_stamp(self) -> tuple[int, ...]:
+        try:
+            found = os.stat(os.path.expanduser(self._settings.tenants)) if self._settings.tenants else None
+        except OSError:
+            return ()
+        return (found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns) if found else ()
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.strip().encode(errors="surrogateescape")).digest()
+
+
+def _read_key(text: str, place: str) -> bytes:
+    scheme, colon, rest = (part.strip() for part in text.partition(":"))
+    if colon and scheme.lower() == "sha256":
+        if not re.fullmatch(r"[0-9a-fA-F]{64}", rest):
+            raise StartupError(f"{place}: sha256: must be followed by the key's digest, 64 hexadecimal digits")
+        return bytes.fromhex(rest)
+    if colon and scheme.lower() == "env":
+        if not (key := os.environ.get(rest, "").strip()):
+            raise StartupError(f"{place}: the variable {rest} is not set: put the key in it, and restart")
+        return _digest(key)
+    if re.search(r"\s", text):
+        raise StartupError(f"{place}: a key has a space in it: write several keys as [one, two]")
+    return _digest(text)
