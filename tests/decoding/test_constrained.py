@@ -108,6 +108,27 @@ def test_the_answer_is_the_same_in_a_crowd_chunked_preempted_and_drafted(executo
     assert any(accepted > 2 for _, accepted in drafts) and any(accepted < count for count, accepted in drafts)
 
 
+@pytest.mark.parametrize("executor", EXECUTORS)
+def test_an_output_resumed_at_any_token_goes_on_as_it_would_have(executor, engines, ask):
+    thinking = Reasoning((502, 504), (501, 503), budget=4)
+    for request in (
+        ask("json", CRATE, 1, logprobs=2, tokens=24),
+        ask("json", RIPE, 3, bias=[(501, 60.0)], reasoning=thinking, logprobs=0, tokens=24),
+    ):
+        [whole] = run(engines(executor), [request])
+        cuts = range(1, len(whole.tokens))
+        resumed = [replace(request, id=str(cut), output_ids=tuple(whole.tokens[:cut])) for cut in cuts]
+        for cut, got in zip(cuts, run(engines(executor), resumed), strict=True):
+            assert (got.tokens, got.logprobs, got.reason) == (whole.tokens[cut:], whole.logprobs[cut:], whole.reason)
+
+
+def test_resuming_an_output_that_breaks_its_grammar_ends_only_that_request(engine, ask):
+    sound, thinking = ask("json", RIPE), Reasoning((502,), (501, 503))
+    broken = replace(sound, id="broken", output_ids=(11, 11, 11))
+    half_open = replace(ask("json", RIPE, 1, reasoning=thinking), output_ids=(501, 11, 11, 11))
+    assert [got.reason for got in run(engine, [broken, half_open, sound])] == ["error", "error", "stop"]
+
+
 @pytest.mark.parametrize("space", ["\n", " ", "\t"])
 def test_a_model_that_loves_whitespace_still_closes_the_value(space, engine, ask, text, tokenizer):
     bias = [(id, 40.0) for id in tokenizer.encode(space, add_special_tokens=False)]

@@ -86,5 +86,6 @@ class Request:
     weight: float = 1.0
     start_by: float = math.inf  # on the clock of `arrival`. If it has not been scheduled by then, it is `EXPIRED`
     first_token_by: float = math.inf  # if that cannot be met, it is `TOO_LATE` as soon as it is added
-    # What another engine has generated already. These count towards `max_tokens`, and no event repeats them.
+    # What another engine has generated already. These count towards `max_tokens`, and no event repeats them, nor
+    # the `prompt_logprobs` that came with the first of them.
     output_ids: tuple[int, ...] = ()

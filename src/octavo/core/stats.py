@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from octavo.core.events import FinishReason
+
+Shortage = Literal["sequences", "pages", "adapters"]
 
 
 class RequestStats(NamedTuple):
@@ -13,7 +15,7 @@ class RequestStats(NamedTuple):
     reason: FinishReason
     prompt_tokens: int
     cached_tokens: int
-    generated_tokens: int
+    generated_tokens: int  # by this engine
     max_tokens: int
     choices: int
     preemptions: int
@@ -34,17 +36,20 @@ class StepStats:
 
     running: int = 0
     waiting: int = 0
+    held_back: Shortage | None = None  # why the head of the queue was not admitted
     kv_usage: float = 0.0  # the share of the pool that requests hold
     kv_waste: float = 0.0  # the share of the slots in held pages that are unfilled
     running_adapters: tuple[str, ...] = ()
     waiting_adapters: tuple[str, ...] = ()
 
+    batch_size: int = 0  # sequences in this step
     computed_tokens: int = 0  # prefill that ran in this step, recomputation included
     prompt_tokens: int = 0  # whole prompts, counted when their prefill ends
     cached_tokens: int = 0  # the part of those that came from the prefix cache
     queried_tokens: int = 0  # and the part that was looked up there
     generated_tokens: int = 0
     preemptions: int = 0
+    evictions: int = 0  # cached pages that were reused for something else
     out_of_memory_steps: int = 0
 
     first_token_latencies: list[float] = field(default_factory=list)

@@ -86,6 +86,8 @@ class RuleGuide:
                 self._enter(Phase.ANSWER)
         elif reasoning and self.phase is Phase.OPENING and self._ends_with(reasoning.start_ids):
             self._enter(Phase.REASONING)
+        elif self._only_reasoning and token != opener:  # only an output from elsewhere can do this
+            return Finish("error", "the output to resume breaks the request's grammar: start it afresh")
         elif matcher and token == opener:
             self._only_reasoning = not matcher.try_consume_tokens([token])
         elif matcher:

@@ -22,6 +22,7 @@ class PagePool:
         self._name_of: dict[int, bytes] = {}
         self._owed: dict[int, int] = {}  # the slots of each promised page that nobody has filled
         self.owed_slots = 0  # their sum
+        self.evictions = 0  # idle pages that `take` has reused
 
     @property
     def held(self) -> int:
@@ -35,6 +36,7 @@ class PagePool:
         """Hold an empty page. One must be available."""
         if not self._free and self._idle and (len(self._idle) > self._idle_budget or self._touched == self.pages):
             self.forget([next(iter(self._idle))])
+            self.evictions += 1
         if self._free:
             page = self._free.pop()
         elif self._touched < self.pages:

@@ -6,6 +6,7 @@ import numpy as np
 
 from octavo.core.adapter import Adapter
 from octavo.core.executor import Capacity
+from octavo.core.stats import Shortage
 from octavo.kv.pool import PagePool
 from octavo.kv.prefix import GONE, find_prefix, first_needed
 from octavo.scheduler.sequence import Sequence
@@ -23,13 +24,13 @@ class Memory:
         self._most_adapters = capacity.adapters
         self.adapters: Counter[Adapter] = Counter()  # the admitted sequences that use each
 
-    def admit(self, sequence: Sequence, spare_places: int) -> bool:
-        """Give it a slot and pages for all its tokens, if that leaves `spare_places` for others to grow into."""
+    def admit(self, sequence: Sequence, spare_places: int) -> Shortage | None:
+        """Give it a slot and pages for all its tokens, leaving `spare_places` to grow into, or say what is lacking."""
         adapter = sequence.request.adapter
-        if not self._free_slots or (
-            adapter and adapter not in self.adapters and len(self.adapters) >= self._most_adapters
-        ):
-            return False
+        if adapter and adapter not in self.adapters and len(self.adapters) >= self._most_adapters:
+            return "adapters"
+        if not self._free_slots:
+            return "sequences"
         pool, groups, length = self.pool, self.groups, len(sequence.tokens)
         # The last token has to run for its logits, and no sequence may rewrite a page that others read.
         shareable = (length - 1) // self.page_size if self.caching and not sequence.scoring else 0
@@ -37,7 +38,7 @@ class Memory:
         pages = find_prefix(pool, names, self._windows)
         found, missing = [page for page in pages if page != GONE], places * groups - len(pages)
         if missing + pool.count_idle(found) + spare_places * groups > pool.available:
-            return False
+            return "pages"
         pool.share(found)
         promised = len(pages)
         pages += [pool.take() for _ in range(missing)]
@@ -49,7 +50,7 @@ class Memory:
         self.page_tables[sequence.slot, : len(pages)] = np.maximum(pages, 0)
         if adapter:
             self.adapters[adapter] += 1
-        return True
+        return None
 
     def grow(self, sequence: Sequence, length: int) -> int:
         """Take pages for `length` tokens, as far as there are any. Returns the length that fits."""

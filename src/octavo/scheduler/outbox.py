@@ -22,13 +22,13 @@ class Outbox:
     ) -> None:
         """Report the tokens that a step gave a sequence, of which the first was drawn in `row`."""
         request, stats = sequence.request, self.stats
-        logprobs = prompt_logprobs = None
+        logprobs = prompt_logprobs = scheduled = None
         if request.logprobs is not None:
             logprobs = tuple(read_scores(samples, row, len(tokens), request.logprobs))
         if sequence.last_token is not None:
             stats.token_gaps.append(now - sequence.last_token)
         else:
-            sequence.first_token = now
+            sequence.first_token, scheduled = now, sequence.scheduled
             stats.first_token_latencies.append(now - (request.arrival or sequence.queued))
             stats.prompt_tokens += len(request.prompt_ids)
             stats.cached_tokens += sequence.cached_tokens
@@ -38,7 +38,9 @@ class Outbox:
                 stats.queried_tokens += len(request.prompt_ids)
         sequence.last_token = now
         stats.generated_tokens += len(tokens)
-        self.events.append(Event(request.id, tuple(tokens), sequence.cached_tokens, logprobs, prompt_logprobs, finish))
+        self.events.append(
+            Event(request.id, tuple(tokens), sequence.cached_tokens, logprobs, prompt_logprobs, finish, None, scheduled)
+        )
         if finish:
             self._count(sequence, finish, now)
 
@@ -49,7 +51,8 @@ class Outbox:
 
     def ending(self, sequence: Sequence, finish: Finish, now: float) -> None:
         """Report an end that came with no token."""
-        self.events.append(Event(sequence.request.id, (), sequence.cached_tokens, finish=finish))
+        scheduled = sequence.scheduled if sequence.last_token is None else None
+        self.events.append(Event(sequence.request.id, (), sequence.cached_tokens, finish=finish, scheduled=scheduled))
         self._count(sequence, finish, now)
 
     def _count(self, sequence: Sequence, finish: Finish, now: float) -> None:
@@ -59,7 +62,7 @@ class Outbox:
                 reason=finish.reason,
                 prompt_tokens=len(request.prompt_ids),
                 cached_tokens=sequence.cached_tokens,
-                generated_tokens=sequence.generated,
+                generated_tokens=max(sequence.generated - len(request.output_ids), 0),
                 max_tokens=request.max_tokens,
                 choices=request.choices,
                 preemptions=sequence.preemptions,

@@ -11,6 +11,7 @@ A batch may be planned while the one before it is still in flight. Batches are c
 import math
 from bisect import insort
 from collections import Counter
+from dataclasses import replace
 from itertools import count
 
 from octavo.core.adapter import Adapter
@@ -19,7 +20,7 @@ from octavo.core.events import Event, Finish
 from octavo.core.executor import Capacity
 from octavo.core.request import Request
 from octavo.core.settings import EngineSettings
-from octavo.core.stats import StepStats
+from octavo.core.stats import Shortage, StepStats
 from octavo.core.step import NO_TOKEN, Samples
 from octavo.kv.chain import Chain
 from octavo.scheduler.batch import Batch, Span
@@ -55,6 +56,7 @@ class Scheduler:
         self._prefills: list[Sequence] = []  # those of the admitted that are not decoding yet, by priority and deadline
         self._prefilled = 0  # tokens so far: the clock that deadlines are set by
         self._in_flight = 0
+        self._held_back: Shortage | None = None
 
     @property
     def busy(self) -> bool:
@@ -63,6 +65,8 @@ class Scheduler:
     def add(self, request: Request, now: float, guide: Guide | None = None) -> None:
         if request.id in self._open:
             raise InvalidRequestError(f"the id {request.id!r} is in use: give each request its own", "request_id")
+        if request.output_ids:
+            request = replace(request, prompt_logprobs=None)
         length, context = len(request.prompt_ids), self._capacity.context
         tokens: list[int] = []
         namespace = f"{request.adapter.digest if request.adapter else ''} {request.cache_namespace}"
@@ -77,6 +81,8 @@ class Scheduler:
         if not 0 < length <= longest:
             error = f"the prompt has {length} tokens, but must have from 1 to {longest}"
             self.end(request.id, Finish("error", error), now)
+        elif request.output_ids and (finish := sequence.resume()):
+            self.end(request.id, finish, now)
 
     def end(self, request_id: str, finish: Finish, now: float) -> None:
         """End a request from outside. Does nothing if it has ended already."""
@@ -100,6 +106,7 @@ class Scheduler:
 
     def commit(self, batch: Batch, samples: Samples, now: float) -> None:
         self._in_flight -= 1
+        self._outbox.stats.batch_size = len(batch.spans)
         drawn, row = samples.tokens.tolist(), 0
         for span in batch.spans:
             if not span.void:
@@ -135,6 +142,8 @@ class Scheduler:
         events, stats = self._outbox.take()
         unstarted = sum(not sequence.computed for sequence in self._prefills) if self._prefills else 0
         stats.running, stats.waiting = len(self._admitted) - unstarted, len(self._waiting) + unstarted
+        stats.held_back = self._held_back if self._waiting else None
+        stats.evictions, self.memory.pool.evictions = self.memory.pool.evictions, 0
         stats.kv_usage = self.memory.pool.held / self._capacity.pages
         stats.kv_waste = self.memory.waste(self._admitted)
         if self._adapters:
@@ -168,7 +177,8 @@ class Scheduler:
         while sequence := self._waiting.first():
             if not sequence.tokens:  # copied only now, since a long queue may be many choices for one prompt
                 sequence.tokens += sequence.request.prompt_ids
-            if not self.memory.admit(sequence, spare_places=len(self._admitted)):
+            self._held_back = self.memory.admit(sequence, spare_places=len(self._admitted))
+            if self._held_back:
                 return
             self._waiting.remove(sequence)
             insort(self._admitted, sequence, key=lambda other: other.rank)
@@ -197,7 +207,7 @@ class Scheduler:
             if sequence.scheduled is None:
                 sequence.scheduled = now
             if not sequence.preemptions:
-                sequence.cached_tokens += start - sequence.computed
+                sequence.cached_tokens += max(min(start, len(sequence.request.prompt_ids)) - sequence.computed, 0)
             self.memory.fill(sequence, start, end)
             self._prefilled += end - start
 

@@ -68,6 +68,11 @@ class Sequence:
     def impasse(self) -> Finish:
         return self.guide.impasse() if self.guide else NOTHING_DRAWN
 
+    def resume(self) -> Finish | None:
+        """Take in what another engine has generated, as if it had been drawn here, and say whether that ends it."""
+        self.tokens += self.request.prompt_ids
+        return self.extend(list(self.request.output_ids))
+
     def extend(self, drawn: list[int]) -> Finish | None:
         """Add output tokens, and say whether the request has ended. Those past its end are cut from `drawn`."""
         for kept, token in enumerate(drawn):
