@@ -1,6 +1,7 @@
 // The Python face of the kernels. It checks every size that the kernels rely on, and releases the GIL while they run.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -338,6 +339,7 @@ void bind_program(nb::module_& m) {
              for (const BufferArray& array : arrays) buffers.push_back(self.buffer(array));
              self.keep_logit_rows(buffers);
            })
+      .def("call", [](HeldProgram& self, std::function<void(int)> function) { self.call(function); })
       .def("set_adapter", set_adapter)
       .def(
           "run",

@@ -34,6 +34,10 @@ class Program {
   void attention(Buffer out, Buffer qkv, Buffer turns, AttentionLayer layer);
   // Moves the rows that need logits to the front of these buffers. Later ops see only those rows.
   void keep_logit_rows(std::vector<Buffer> buffers);
+  // Ends a segment of the recording: between two ops, the caller gets the number of rows and may change any buffer.
+  void call(std::function<void(int)> function) {
+    ops_.push_back([this, function] { function(rows_); });
+  }
 
   // What the rows that name this slot add to each linear op, in the order that those were recorded.
   void set_adapter(int slot, std::vector<LowRank> ops);

@@ -108,7 +108,7 @@ class Experts:
     activation: Activation
     chosen: int
     normalize: bool  # the chosen likelihoods, to a sum of 1
-    residual: Value
+    residual: Value | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,7 +128,18 @@ class Attention:
     causal: bool = True  # or else a position sees its whole prompt
 
 
-Op = Embed | Norm | Linear | GatedLinear | Experts | Attention
+@dataclass(frozen=True, slots=True)
+class Join:
+    """out = residual + the sum of all ranks' x or, with `widths`, all ranks' x side by side. No model records one."""
+
+    out: Value
+    x: Value
+    residual: Value | None = None
+    widths: tuple[int, ...] = ()
+    tokens: range | None = None  # those that this rank's embedding holds: the rows of other tokens count as zero
+
+
+Op = Embed | Norm | Linear | GatedLinear | Experts | Attention | Join
 _Field = TypeVar("_Field")
 
 
@@ -157,6 +168,7 @@ class Program:
     carried: tuple[Value, ...]  # the body's values that the tail reads, to be cut down to those rows
     tail: tuple[Op, ...]  # its last op gives the logits or, with `pooling`, the vectors
     pooling: Pooling | None
+    vocabulary: int
 
     @property
     def ops(self) -> tuple[Op, ...]:
@@ -168,8 +180,9 @@ class Program:
         return self.tail[-1].out.width
 
     @property
-    def vocabulary(self) -> int:
-        return weights_of(self.body[0])[0].shape[0]
+    def own_tokens(self) -> range:
+        """Those that the embedding holds, which for one of several ranks is not all."""
+        return next((op.tokens for op in self.body if isinstance(op, Join) and op.tokens), range(self.vocabulary))
 
     @property
     def adaptable(self) -> frozenset[Weight]:
@@ -261,7 +274,8 @@ class Ops:
         cut = 1 + max(index for index, op in enumerate(self._ops) if isinstance(op, Attention))
         body, tail = tuple(self._ops[:cut]), tuple(self._ops[cut:])
         read_by_tail = {value for op in tail for value in inputs_of(op)}
-        return Program(body, tuple(op.out for op in body if op.out in read_by_tail), tail, pooling)
+        carried = tuple(op.out for op in body if op.out in read_by_tail)
+        return Program(body, carried, tail, pooling, vocabulary=weights_of(body[0])[0].shape[0])
 
     def _record(self, op: Op) -> Value:
         self._ops.append(op)

@@ -1,7 +1,7 @@
 """The seam between the engine, which plans steps, and whatever runs them."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from octavo.core.step import Draws, Pooling, Samples, StepPlan
 
@@ -83,3 +83,12 @@ class Executor(Protocol):
         """The device's load now, if it can be read. Safe to call from any thread."""
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class Fallible(Protocol):
+    """An executor that can fail between steps, as one does that loses a rank."""
+
+    @property
+    def failure(self) -> str | None:
+        """Why no step can run any more. Safe to read from any thread."""

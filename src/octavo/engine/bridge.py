@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from octavo.core.errors import EngineError
 from octavo.core.events import Event
+from octavo.core.executor import Fallible
 from octavo.engine.dispatch import Dispatcher
 from octavo.engine.loop import Engine
 from octavo.engine.runner import EngineRunner
@@ -17,8 +18,11 @@ class LoopBridge:
         self.loop: asyncio.AbstractEventLoop | None = None
         self.runner = EngineRunner(engine, self._post)
         self.dispatcher = Dispatcher(self.runner)
+        self._fallible = engine.executor if isinstance(engine.executor, Fallible) else None
 
     def check_health(self) -> None:
+        if self._fallible and (failure := self._fallible.failure):
+            raise EngineError(failure)
         if not self.runner.healthy:
             raise EngineError(self.runner.failure or "the engine is stuck in a step, and must be restarted")
 

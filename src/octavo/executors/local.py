@@ -1,15 +1,19 @@
-"""Loads a model onto one device of this process."""
+"""Loads a model onto one device of this process, by itself or as the first of several ranks."""
 
 import logging
 import time
 from dataclasses import replace
+from importlib.util import find_spec
 
 from octavo.backends.program import Program
+from octavo.backends.ranks import Ranks
+from octavo.backends.sharding import sizes_that_work
 from octavo.checkpoints import Checkpoint
 from octavo.core.errors import StartupError, raise_all
 from octavo.core.executor import Executor
 from octavo.core.settings import EngineSettings
 from octavo.executors.devices import choose_device
+from octavo.executors.ray_cluster import require_ray
 from octavo.executors.variables import with_cpu_variables
 from octavo.models import record
 
@@ -20,13 +24,15 @@ _ON_LOAD = (None, "int8", "int4")  # the other values of --quantization only nam
 
 def open_executor(checkpoint: Checkpoint, settings: EngineSettings) -> Executor:
     began = time.monotonic()
-    program = record(checkpoint.config)
-    raise_all(misfits(program, checkpoint, settings))
-    if settings.quantization not in _ON_LOAD:
-        settings = replace(settings, quantization=None)
+    program, settings = prepare(checkpoint, settings)
     if settings.load_format == "dummy":
         logger.warning("The weights are random (--load-format dummy), so the output is nonsense")
-    executor = load_backend(program, checkpoint, settings)
+    if settings.tensor_parallel_size == 1:
+        executor = load_backend(program, checkpoint, settings)
+    else:
+        from octavo.executors.parallel.leader import lead
+
+        executor = lead(program, checkpoint, settings)
     device, capacity = executor.device, executor.capacity
     logger.info("%s runs on %s (%s) with %s", checkpoint.name, device.kind, device.name, device.precision)
     logger.info(
@@ -39,6 +45,13 @@ def open_executor(checkpoint: Checkpoint, settings: EngineSettings) -> Executor:
         capacity.rows,
     )
     return executor
+
+
+def prepare(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[Program, EngineSettings]:
+    """The model's program and the settings as backends take them, unless there are `misfits`."""
+    program = record(checkpoint.config)
+    raise_all(misfits(program, checkpoint, settings))
+    return program, settings if settings.quantization in _ON_LOAD else replace(settings, quantization=None)
 
 
 def misfits(program: Program, checkpoint: Checkpoint, settings: EngineSettings) -> list[str]:
@@ -65,15 +78,38 @@ def misfits(program: Program, checkpoint: Checkpoint, settings: EngineSettings) 
         checkpoint.require({weight.name: weight.shape for weight in program.weights})
     except StartupError as error:
         problems.append(str(error))
+    return problems + (_rank_misfits(program, checkpoint, settings) if settings.tensor_parallel_size > 1 else [])
+
+
+def _rank_misfits(program: Program, checkpoint: Checkpoint, settings: EngineSettings) -> list[str]:
+    problems, size = [], settings.tensor_parallel_size
+    if size not in (sizes := sizes_that_work(program)):
+        heads = program.attentions[0].heads
+        problems.append(
+            f"--tensor-parallel-size {size} cannot split the {heads.queries} query heads and {heads.kv} KV heads of "
+            f"{checkpoint.name}: the sizes that work are {', '.join(map(str, sizes))}"
+        )
+    if find_spec("torch") is None:
+        problems.append(
+            '--tensor-parallel-size needs the distributed extra: run `pip install ".[distributed]"` in octavo\'s '
+            "source folder"
+        )
+    if settings.distributed_executor_backend == "ray":
+        try:
+            require_ray()
+        except StartupError as error:
+            problems.append(str(error))
     return problems
 
 
-def load_backend(program: Program, checkpoint: Checkpoint, settings: EngineSettings) -> Executor:
+def load_backend(
+    program: Program, checkpoint: Checkpoint, settings: EngineSettings, ranks: Ranks | None = None
+) -> Executor:
     """Backends are imported only when chosen: one needs torch, and the other the compiled extension."""
     if choose_device(settings.device) == "cuda":
         from octavo.backends import cuda
 
-        return cuda.load(program, checkpoint.weights, settings, checkpoint.config.context)
+        return cuda.load(program, checkpoint.weights, settings, checkpoint.config.context, ranks)
     from octavo.backends import cpu
 
-    return cpu.load(program, checkpoint.weights, with_cpu_variables(settings), checkpoint.config.context)
+    return cpu.load(program, checkpoint.weights, with_cpu_variables(settings), checkpoint.config.context, ranks)

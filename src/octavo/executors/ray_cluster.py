@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -21,10 +22,14 @@ def connect_ray() -> Any:
     """The module `ray`, joined to the cluster that RAY_ADDRESS or `ray start` names, or else to a new local one."""
     require_ray()
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")  # octavo sends no telemetry
+    os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")  # it takes SIGTERM for a crash
     ray = import_module("ray")
     if not ray.is_initialized():
+        on_term = signal.getsignal(signal.SIGTERM)
         try:
             ray.init(include_dashboard=False, logging_level=logging.WARNING)
         except (ConnectionError, ValueError, RuntimeError) as error:
             raise StartupError(f"Ray cannot be reached ({error}): run `ray start`, or mend RAY_ADDRESS") from None
+        if on_term is not None and signal.getsignal(signal.SIGTERM) is not on_term:  # Ray's would cut a drain short
+            signal.signal(signal.SIGTERM, on_term)
     return ray

@@ -19,24 +19,39 @@ def with_cpu_variables(settings: EngineSettings) -> EngineSettings:
     if (gibibytes := _number("VLLM_CPU_KVCACHE_SPACE")) and not sized:
         logger.info("VLLM_CPU_KVCACHE_SPACE makes the KV pool %g GiB", gibibytes)
         settings = replace(settings, kv_cache_memory_bytes=int(gibibytes * 2**30))
-    if not settings.threads and (threads := _threads()):
+    if not settings.threads and (threads := threads_of_each(settings.tensor_parallel_size // settings.nnodes)):
         settings = replace(settings, threads=threads)
     return settings
 
 
-def _threads() -> int | None:
+def bound_cores(ranks: int) -> list[list[int]] | None:
+    """The cores that VLLM_CPU_OMP_THREADS_BIND lists for each of a host's ranks, if it lists any."""
     listed = os.environ.get("VLLM_CPU_OMP_THREADS_BIND", "").replace(" ", "").lower()
-    if listed not in ("", "auto", "all", "nobind"):
-        if not _CORES.fullmatch(listed):
-            raise StartupError(f"VLLM_CPU_OMP_THREADS_BIND must be one list of cores such as 0-15,32, not {listed!r}")
-        spans = [[int(end) for end in span.split("-")] for span in listed.split(",")]
-        threads = len({core for span in spans for core in range(min(span), max(span) + 1)})
-        logger.info("VLLM_CPU_OMP_THREADS_BIND gives %d threads, which are not pinned (taskset does that)", threads)
-        return threads
+    if listed in ("", "auto", "all", "nobind"):
+        return None
+    if len(lists := listed.split("|")) != ranks or not all(map(_CORES.fullmatch, lists)):
+        wanted = "one list of cores such as 0-15,32" if ranks == 1 else f"{ranks} lists of cores such as 0-15|16-31"
+        raise StartupError(f"VLLM_CPU_OMP_THREADS_BIND must be {wanted}, not {listed!r}")
+    return [_cores(own) for own in lists]
+
+
+def _cores(listed: str) -> list[int]:
+    spans = [[int(end) for end in span.split("-")] for span in listed.split(",")]
+    return sorted({core for span in spans for core in range(min(span), max(span) + 1)})
+
+
+def threads_of_each(ranks: int) -> int | None:
+    """What the variables give each of a host's ranks."""
+    if bound := bound_cores(ranks):
+        if ranks == 1:
+            logger.info(
+                "VLLM_CPU_OMP_THREADS_BIND gives %d threads, which are not pinned (taskset does that)", len(bound[0])
+            )
+        return len(bound[0])
     if reserved := int(_number("VLLM_CPU_NUM_OF_RESERVED_CPU")):
         from octavo.backends.cpu.platform import usable_cores
 
-        return max(usable_cores() - reserved, 1)
+        return max((usable_cores() - reserved) // ranks, 1)
     return None
 
 

@@ -1,5 +1,5 @@
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -138,6 +138,7 @@ class Program:
         group: int = 0,
     ) -> None: ...
     def keep_logit_rows(self, buffers: Sequence[_Floats], /) -> None: ...
+    def call(self, function: Callable[[int], None], /) -> None: ...
     def run(
         self,
         tokens: _Ints,

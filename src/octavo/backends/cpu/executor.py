@@ -11,12 +11,14 @@ from octavo.backends.cpu import _native, platform, weight_cache
 from octavo.backends.cpu.adapters import AdapterPacker
 from octavo.backends.cpu.arena import Arena
 from octavo.backends.cpu.fusion import fuse
+from octavo.backends.cpu.joins import Joins
 from octavo.backends.cpu.lowering import KVPool, Lowering, assign_buffers, layer_page_bytes
 from octavo.backends.cpu.packing import pack
 from octavo.backends.cpu.precision import choose_precision
 from octavo.backends.cpu.sampler import sample
 from octavo.backends.groups import cache_groups
 from octavo.backends.program import Embed, Program
+from octavo.backends.ranks import Ranks
 from octavo.backends.slots import AdapterSlots
 from octavo.checkpoints.tensors import WeightSource
 from octavo.core.errors import EngineError, StartupError
@@ -43,6 +45,7 @@ class _Loaded:
     slots: AdapterSlots
     results: Floats
     width: int
+    joins: Joins | None
 
 
 class CpuExecutor:
@@ -54,7 +57,8 @@ class CpuExecutor:
 
     def submit(self, plan: StepPlan) -> object:
         loaded, spans = self._open(), (plan.starts, plan.lengths, plan.page_tables)
-        loaded.program.run(plan.tokens, *spans, plan.logit_rows, plan.segment_starts, loaded.slots.assign(plan))
+        tokens = loaded.joins.own_tokens(plan.tokens) if loaded.joins else plan.tokens
+        loaded.program.run(tokens, *spans, plan.logit_rows, plan.segment_starts, loaded.slots.assign(plan))
         return plan
 
     def sample(self, step: object, draws: Draws) -> _Done:
@@ -75,7 +79,9 @@ class CpuExecutor:
         return self._loaded
 
 
-def load(program: Program, weights: WeightSource, settings: EngineSettings, model_context: int) -> CpuExecutor:
+def load(
+    program: Program, weights: WeightSource, settings: EngineSettings, model_context: int, ranks: Ranks | None = None
+) -> CpuExecutor:
     isa, threads = _instruction_set(), settings.threads or platform.usable_cores()
     machine, ops = _native.Machine(isa, threads), fuse(program)
     precision = choose_precision(settings, program, ops, weights)
@@ -111,20 +117,22 @@ def load(program: Program, weights: WeightSource, settings: EngineSettings, mode
     # Unquantized weights pack as fast as they would be read.
     cached = (precision.rotated or precision.codings) and weights.identity is not None
     entry = weight_cache.entry_path(weights.identity, isa, ops, list(precision.weights.values()))
-    if not (cached and weight_cache.read_entry(entry, arena.memory, threads)):
-        pack(machine, ops, weights, arena, precision)
+    found = bool(cached and weight_cache.read_entry(entry, arena.memory, threads))
+    joins = Joins(program, ranks) if ranks else None
+    if not (all(ranks.least(found)) if ranks else found):  # ranks pack together or not at all
+        pack(machine, ops, weights, arena, precision, joins)
         if cached:
             label = f"{weights.name}\n{precision.description.partition(',')[0]}, {isa}"
             weight_cache.write_entry(entry, arena.memory, threads, label, settings.weight_cache_size)
 
     places = [_native.allocate(capacity.pages * layer_bytes) for _ in range(groups.depth)]
     pool = KVPool(precision.cache, capacity.page_size, capacity.pages, groups, places)
-    lowering = Lowering(machine, weights, arena, pool, buffers)
+    lowering = Lowering(machine, weights, arena, pool, buffers, joins)
     native = lowering.lower(ops)
     packer = AdapterPacker(native, lowering, ops if capacity.adapters else (), exact=settings.dtype != "auto")
     slots = AdapterSlots(capacity.adapters, packer.load)
     name = f"{isa}, {threads} thread{'s' * (threads > 1)}, {memory / 1e9:.1f} GB"
-    loaded = _Loaded(machine, native, slots, buffers[program.tail[-1].out], program.width)
+    loaded = _Loaded(machine, native, slots, buffers[program.tail[-1].out], program.width, joins)
     return CpuExecutor(loaded, capacity, Device("cpu", name, precision.description, batch_invariant=True))
 
 

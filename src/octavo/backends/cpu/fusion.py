@@ -1,6 +1,6 @@
 """The ops as the kernels take them: every plain norm is folded into the matmuls that read it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from octavo.backends.program import (
@@ -9,6 +9,7 @@ from octavo.backends.program import (
     Embed,
     Experts,
     GatedLinear,
+    Join,
     Linear,
     Norm,
     Op,
@@ -53,7 +54,7 @@ class Mixture:
     down: Matmul
     chosen: int
     normalize: bool
-    residual: Value
+    residual: Value | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +62,7 @@ class KeepLogitRows:
     values: tuple[Value, ...]
 
 
-FusedOp = Embed | Norm | Matmul | Mixture | Attention | KeepLogitRows
+FusedOp = Embed | Norm | Matmul | Mixture | Attention | Join | KeepLogitRows
 
 
 def fuse(program: Program) -> list[FusedOp]:
@@ -98,13 +99,18 @@ def matmuls_of(ops: Iterable[FusedOp]) -> list[Matmul]:
     return [op for op in inner if isinstance(op, Matmul)]
 
 
+def final_ops(ops: Sequence[FusedOp]) -> Sequence[FusedOp]:
+    """Those that give the result, or a rank's part of it."""
+    return ops[-2:] if isinstance(ops[-1], Join) else ops[-1:]
+
+
 def reads(op: FusedOp) -> tuple[Value, ...]:
     """A residual comes last."""
     match op:
         case Matmul():
             return (op.x, op.residual) if op.residual else (op.x,)
         case Mixture():
-            return op.scores, op.gated.x, op.residual
+            return (op.scores, op.gated.x, op.residual) if op.residual else (op.scores, op.gated.x)
         case KeepLogitRows():
             return op.values
         case _:

@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 
 from octavo.backends.cpu import _native
 from octavo.backends.cpu.arena import Arena, padded
-from octavo.backends.cpu.fusion import FusedOp, KeepLogitRows, Matmul, Mixture, reads
+from octavo.backends.cpu.fusion import FusedOp, KeepLogitRows, Matmul, Mixture, final_ops, reads
+from octavo.backends.cpu.joins import Joins
 from octavo.backends.groups import CacheGroups
-from octavo.backends.program import Attention, Embed, Norm, Rope, Value, Weight
+from octavo.backends.program import Attention, Embed, Join, Norm, Rope, Value, Weight
 from octavo.checkpoints.tensors import WeightSource
 from octavo.core.step import Floats
 
@@ -49,6 +50,7 @@ def assign_buffers(ops: Sequence[FusedOp], rows: int, logit_rows: int) -> dict[V
     last_reader = {value: op for op in ops for value in reads(op)}
     buffers: dict[Value, Floats] = {}
     spare: dict[int, list[Floats]] = defaultdict(list)
+    final = {id(op) for op in final_ops(ops)}
     for op in ops:
         for value in dict.fromkeys(reads(op)):  # a residual comes last, so it is updated in place
             if last_reader[value] is op:
@@ -56,7 +58,7 @@ def assign_buffers(ops: Sequence[FusedOp], rows: int, logit_rows: int) -> dict[V
         if not isinstance(op, KeepLogitRows):
             width = op.out.width
             buffers[op.out] = (
-                spare[width].pop() if spare[width] else new_buffer(logit_rows if op is ops[-1] else rows, width)
+                spare[width].pop() if spare[width] else new_buffer(logit_rows if id(op) in final else rows, width)
             )
     return buffers
 
@@ -81,6 +83,7 @@ class Lowering:
     arena: Arena
     pool: KVPool
     buffers: dict[Value, Floats]
+    joins: Joins | None = None
 
     def lower(self, ops: Sequence[FusedOp]) -> _native.Program:
         program = _native.Program(self.machine, self.pool.page_size, self.pool.pages, len(self.pool.groups.windows))
@@ -100,6 +103,9 @@ class Lowering:
                         turns[op.rope] = new_buffer(len(self.buffers[op.qkv]), op.heads.size)
                         program.turns(turns[op.rope], op.rope.frequencies, op.rope.magnitude)
                     self._attention(program, op, turns[op.rope])
+                case Join():
+                    assert self.joins
+                    program.call(self.joins.bind(op, self.buffers))
                 case KeepLogitRows():
                     program.keep_logit_rows([self.buffers[value] for value in op.values])
         return program
@@ -123,7 +129,8 @@ class Lowering:
         )
 
     def _mixture(self, program: _native.Program, op: Mixture) -> None:
-        out, x, scores, residual = (self.buffers[value] for value in (op.out, op.gated.x, op.scores, op.residual))
+        out, x, scores = (self.buffers[value] for value in (op.out, op.gated.x, op.scores))
+        residual = self.buffers[op.residual] if op.residual else new_buffer(len(out), op.out.width)  # of zeros
         gated, down = self.arena.matmuls[op.gated], self.arena.matmuls[op.down]
         first = gated.multipliers, _epsilon(op.gated), gated.matrices, _activation(op.gated)
         program.experts(out, x, scores, residual, *first, down.multipliers, down.matrices, op.chosen, op.normalize)

@@ -11,7 +11,8 @@ import numpy as np
 
 from octavo.backends.cpu import _native
 from octavo.backends.cpu.arena import Arena, padded
-from octavo.backends.cpu.fusion import FusedOp, KeepLogitRows, Matmul, matmuls_of
+from octavo.backends.cpu.fusion import FusedOp, KeepLogitRows, Matmul, final_ops, matmuls_of
+from octavo.backends.cpu.joins import Joins
 from octavo.backends.cpu.lowering import KVPool, Lowering, assign_buffers, layer_page_bytes, source_of
 from octavo.backends.cpu.precision import ROTATED, Precision
 from octavo.backends.groups import CacheGroups
@@ -36,24 +37,30 @@ class Rehearsal:
         buffers: dict[Value, Floats],
         tokens: Ints,
         cache: _native.CacheFormat,
+        joins: Joins | None = None,
     ) -> None:
-        self._machine, self._weights, self.buffers = machine, weights, buffers
+        self._machine, self._weights, self.buffers, self._joins = machine, weights, buffers, joins
         attentions, (count, length) = [op for op in ops if isinstance(op, Attention)], tokens.shape
         page_size, pages = padded(length), np.arange(count, dtype=np.int32)
         cells = _native.allocate(count * layer_page_bytes(machine, attentions[0], cache, page_size))
         self._pool = KVPool(cache, page_size, count, CacheGroups.shared_by(len(attentions)), [cells])
-        self._step = tokens.ravel(), np.zeros_like(pages), np.full_like(pages, length), pages[:, None], pages[:0]
+        rows = joins.own_tokens(tokens.ravel()) if joins else tokens.ravel()
+        self._step = rows, np.zeros_like(pages), np.full_like(pages, length), pages[:, None], pages[:0]
 
     def run(self, op: FusedOp, arena: Arena) -> None:
-        Lowering(self._machine, self._weights, arena, self._pool, self.buffers).lower([op]).run(*self._step)
+        lowering = Lowering(self._machine, self._weights, arena, self._pool, self.buffers, self._joins)
+        lowering.lower([op]).run(*self._step)
 
 
 class _Probe(Rehearsal):
-    def __init__(self, machine: _native.Machine, ops: Sequence[FusedOp], weights: WeightSource) -> None:
-        vocabulary = next(op for op in ops if isinstance(op, Embed)).table.shape[0]
+    def __init__(
+        self, machine: _native.Machine, ops: Sequence[FusedOp], weights: WeightSource, joins: Joins | None
+    ) -> None:
+        vocabulary = joins.vocabulary if joins else next(op for op in ops if isinstance(op, Embed)).table.shape[0]
         # Tokenizers number the common tokens first, and the special ones before those.
         tokens = (vocabulary ** np.random.default_rng(0).uniform(0.5, 1, (_SEQUENCES, _LENGTH))).astype(np.int32)
-        super().__init__(machine, ops, weights, assign_buffers(ops, tokens.size, 1), tokens, _native.CacheFormat.int16)
+        buffers = assign_buffers(ops, tokens.size, 1)
+        super().__init__(machine, ops, weights, buffers, tokens, _native.CacheFormat.int16, joins)
 
     def balance(self, value: Value, gains: Floats) -> Floats:
         """The fourth root of each column's share of a row's energy, which evens the errors of both sides."""
@@ -67,9 +74,16 @@ class _Probe(Rehearsal):
 
 
 def pack(
-    machine: _native.Machine, ops: Sequence[FusedOp], weights: WeightSource, arena: Arena, precision: Precision
+    machine: _native.Machine,
+    ops: Sequence[FusedOp],
+    weights: WeightSource,
+    arena: Arena,
+    precision: Precision,
+    joins: Joins | None = None,
 ) -> None:
-    probe = _Probe(machine, ops, weights) if precision.rotated else None
+    """The probe passes through all ranks, so they all take part if one needs it."""
+    needed = joins.ranks.least(not precision.rotated) == [False] if joins else precision.rotated
+    probe, final = _Probe(machine, ops, weights, joins) if needed else None, {id(op) for op in final_ops(ops)}
     total = sum(part.size for op in arena.matmuls for part in op.parts)
     with progress(2 * total, "Packing weights", BYTES) as advance:
         for op in ops:
@@ -78,7 +92,7 @@ def pack(
                 rotated = all(precision.weights[part] in ROTATED for part in matmul.parts)
                 pack_matmul(machine, matmul, weights, arena, precision, probe if rotated else None)
                 advance(2 * sum(part.size for part in matmul.parts))
-            if probe and op is not ops[-1] and not isinstance(op, KeepLogitRows):
+            if probe and id(op) not in final and not isinstance(op, KeepLogitRows):
                 probe.run(op, arena)
 
 

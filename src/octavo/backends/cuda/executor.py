@@ -41,6 +41,8 @@ class Runner:
     def logits(self, plan: StepPlan) -> torch.Tensor | None:
         rows, logit_rows = len(plan.tokens), len(plan.logit_rows)
         adapters = self.slots.assign(plan) if self.slots else None
+        if self.model.joins:
+            self.model.joins.begin(plan.tokens, self.sampler.drawn)
         if bucket := self.graphs.bucket(rows):
             self.stager.stage(plan, bucket, adapters)
             self.graphs.replay(bucket)

@@ -63,8 +63,8 @@ class Gpu:
         return wait
 
 
-def find_gpu() -> Gpu:
-    """The first visible card or, for tests that set TRITON_INTERPRET=1, a stand-in on CPU tensors."""
+def find_gpu(index: int = 0) -> Gpu:
+    """A visible card or, for tests that set TRITON_INTERPRET=1, a stand-in on CPU tensors."""
     if triton.knobs.runtime.interpret:
         return Gpu(torch.device("cpu"), "Triton's interpreter", 80, 2, _PRETEND_MEMORY)
     if not torch.cuda.is_available():
@@ -74,12 +74,14 @@ def find_gpu() -> Gpu:
             else "install a CUDA build of torch"
         )
         raise StartupError(f"torch {torch.__version__} finds no NVIDIA GPU: {remedy}, or use --device cpu")
-    card = torch.cuda.get_device_properties(0)
+    card = torch.cuda.get_device_properties(index)
     capability = 10 * card.major + card.minor
     if capability < 80:
         raise StartupError(f"{card.name} is sm_{capability}, and sm_80 (Ampere) or later is needed: use --device cpu")
+    if index:
+        torch.cuda.set_device(index)
     _require_launchers()
-    return Gpu(torch.device("cuda", 0), card.name, capability, card.multi_processor_count, card.total_memory)
+    return Gpu(torch.device("cuda", index), card.name, capability, card.multi_processor_count, card.total_memory)
 
 
 def _require_launchers() -> None:

@@ -9,11 +9,13 @@ from octavo.backends.cuda.adapters import Adapters
 from octavo.backends.cuda.executor import CudaExecutor, Runner
 from octavo.backends.cuda.gpu import Gpu, find_gpu, is_out_of_memory
 from octavo.backends.cuda.graphs import buckets
+from octavo.backends.cuda.joins import Joins
 from octavo.backends.cuda.matrix import DENSE
 from octavo.backends.cuda.model import Model, Numerics
 from octavo.backends.cuda.warmup import warm_up
 from octavo.backends.cuda.weights import Stack, bytes_needed, choose_bits, load_weights, stored_codings
 from octavo.backends.program import Program
+from octavo.backends.ranks import Ranks
 from octavo.checkpoints.codes import Coding, describe
 from octavo.checkpoints.tensors import WeightSource
 from octavo.core.errors import StartupError
@@ -36,26 +38,37 @@ _HEADROOM = 256 << 20  # never taken, whatever the share: the driver loads cuBLA
 _ROUNDING = 2 << 20  # what the allocator may add to a layer's pages
 
 
-def load(program: Program, weights: WeightSource, settings: EngineSettings, model_context: int) -> CudaExecutor:
-    return load_on(find_gpu(), program, weights, settings, model_context)
+def load(
+    program: Program, weights: WeightSource, settings: EngineSettings, model_context: int, ranks: Ranks | None = None
+) -> CudaExecutor:
+    return load_on(find_gpu(ranks.gpu) if ranks else find_gpu(), program, weights, settings, model_context, ranks)
 
 
 def load_on(
-    gpu: Gpu, program: Program, weights: WeightSource, settings: EngineSettings, model_context: int
+    gpu: Gpu,
+    program: Program,
+    weights: WeightSource,
+    settings: EngineSettings,
+    model_context: int,
+    ranks: Ranks | None = None,
 ) -> CudaExecutor:
     if gpu.real:
         logger.warning("This version of the CUDA backend has not yet run on a GPU; `make gpu-check` tests it")
     numerics = _numerics(settings, weights)
     large = gpu.memory >= 70 << 30 and "A100" not in gpu.name
     rows = 16384 if gpu.memory >= 160 << 30 else 8192 if large else 2048
-    limits = step_limits(settings, model_context, sequences=1024 if large else 256, rows=rows, pooling=program.pooling)
+    sequences = 1024 if large else 256
+    if ranks:  # all must warm up and capture steps of the same sizes
+        sequences, rows = ranks.least(sequences, rows)
+    limits = step_limits(settings, model_context, sequences=sequences, rows=rows, pooling=program.pooling)
     torch.cuda.empty_cache()
     free = gpu.free_memory()
     budget = min(int(settings.gpu_memory_utilization * gpu.memory), free - min(_HEADROOM, free // 32))
     codings = {} if settings.quantization else stored_codings(program, weights)
     _check_weights_fit(gpu, program, codings, settings, numerics, budget)
+    joins = Joins(gpu, program, ranks, numerics.invariant) if ranks else None
     try:
-        return _start(gpu, program, weights, codings, settings, model_context, numerics, limits, budget)
+        return _start(gpu, program, weights, codings, settings, model_context, numerics, limits, budget, joins)
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
@@ -76,6 +89,7 @@ def _start(
     numerics: Numerics,
     limits: StepLimits,
     budget: int,
+    joins: Joins | None,
 ) -> CudaExecutor:
     free = gpu.free_memory()
     bits = choose_bits(program, settings.quantization)
@@ -85,7 +99,7 @@ def _start(
     context = settings.max_model_len or model_context
     slots, rank = settings.max_loras, settings.max_lora_rank
     adapters = Adapters(gpu, program, slots, rank, numerics.dtype) if settings.enable_lora else None
-    model = Model(gpu, program, weights, numerics, limits, context, settings.block_size, adapters)
+    model = Model(gpu, program, weights, numerics, limits, context, settings.block_size, adapters, joins)
     runner = Runner(model, limits, context)
     sizes = [] if settings.enforce_eager else buckets(min(limits.rows, max(limits.logit_rows, _LEAST_GRAPH_ROWS)))
 

@@ -9,6 +9,7 @@ import torch
 from octavo.backends.capacity import StepLimits
 from octavo.backends.cuda.adapters import Adapters
 from octavo.backends.cuda.gpu import Gpu
+from octavo.backends.cuda.joins import Joins
 from octavo.backends.cuda.kernels import attention, experts, gated, rowwise
 from octavo.backends.cuda.kernels.matmul import matmul
 from octavo.backends.cuda.kernels.matvec import Gains, matvec
@@ -23,6 +24,7 @@ from octavo.backends.program import (
     Embed,
     Experts,
     GatedLinear,
+    Join,
     Linear,
     Norm,
     Op,
@@ -93,10 +95,12 @@ class Model:
         context: int,
         page_size: int,
         adapters: Adapters | None,
+        joins: Joins | None = None,
     ) -> None:
-        self.gpu, self.program, self._numerics, self.adapters = gpu, program, numerics, adapters
+        self.gpu, self.program, self._numerics, self.adapters, self.joins = gpu, program, numerics, adapters, joins
         self._body = _stages(program.body, program.carried, weights)
         self._tail = _stages(program.tail, (), weights)
+        self._last = next(stage for stage in reversed(self._tail) if not isinstance(stage.op, Join))
         self._heads = heads = program.attentions[0].heads
         if any(op.heads != heads or heads.size % 2 for op in program.attentions):
             raise StartupError("on a GPU, all layers must have the same heads, of an even size: use --device cpu")
@@ -130,7 +134,8 @@ class Model:
     def body(self, step: StepArrays, drawn: torch.Tensor) -> None:
         first, dtype = self._body[0], self._numerics.dtype
         assert isinstance(first.op, Embed)
-        x = rowwise.embed(step.tokens, drawn, first.matrices[0], dtype)
+        tokens = self.joins.own_tokens(step.tokens, drawn) if self.joins else step.tokens
+        x = rowwise.embed(tokens, drawn, first.matrices[0], dtype)
         if first.op.scale != 1:
             x *= first.op.scale
         for table, indices in zip(first.vectors, (step.positions, step.segments), strict=False):
@@ -168,9 +173,9 @@ class Model:
                     assert step is not None
                     out = self._attend(op, values[op.qkv], stage.vectors, step)
                 case Experts():
-                    out = experts.mix(
-                        self.gpu, op, values[op.x], values[op.scores], values[op.residual], *stage.matrices
-                    )
+                    stream = values[op.residual] if op.residual else torch.zeros_like(values[op.x])
+                    out = experts.mix(self.gpu, op, values[op.x], values[op.scores], stream, *stage.matrices)
+                    del stream  # or it would outlive its last reader
                 case GatedLinear() if alone:
                     out, norm = matvec(self.gpu, values[op.x], stage.matrices[0], norm=norm, gate=op.activation), None
                 case GatedLinear():
@@ -180,6 +185,13 @@ class Model:
                     if stage.folds and not alone:
                         addend, residual = residual, None
                     out, norm = self._linear(stage, values[op.x], residual, norm, alone), None
+                case Join():
+                    assert self.joins
+                    out = self.joins.join(op, values[op.x])
+                    if op.residual and stage.folds and not alone:
+                        addend = values[op.residual]
+                    elif op.residual:
+                        out += values[op.residual]
             values[op.out] = out
             for value in stage.last_reads:
                 del values[value]
@@ -189,7 +201,7 @@ class Model:
     ) -> torch.Tensor:
         op, [matrix], bias = stage.op, stage.matrices, next(iter(stage.vectors), None)
         assert isinstance(op, Linear)
-        dtype = torch.float32 if stage is self._tail[-1] else x.dtype
+        dtype = torch.float32 if stage is self._last else x.dtype
         if alone:
             out = matvec(self.gpu, x, matrix, norm=norm, bias=bias, residual=added, dtype=dtype)
         else:

@@ -1,0 +1,71 @@
+"""The process of a rank above 0. It gets its parent's pid as an argument and its `Seat` on standard input."""
+
+import contextlib
+import dataclasses
+import io
+import logging
+import os
+import signal
+import sys
+from typing import TYPE_CHECKING, NoReturn
+
+import msgspec
+
+from octavo.checkpoints import open_checkpoint
+from octavo.core.errors import OctavoError
+from octavo.executors.local import prepare
+from octavo.executors.orphans import die_with_parent
+from octavo.executors.parallel.messages import PlanReader
+from octavo.executors.parallel.seats import Seat
+from octavo.executors.parallel.share import load_share, pinned
+from octavo.executors.parallel.terms import terms_of
+
+if TYPE_CHECKING:
+    from octavo.executors.parallel.meeting import Meeting
+
+logger = logging.getLogger(__name__)
+
+
+def main() -> NoReturn:
+    die_with_parent(int(sys.argv[1]))
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # systemd sends it to all, but rank 0 needs this one to drain
+    seat = msgspec.json.decode(sys.stdin.buffer.read(), type=Seat)
+    logging.basicConfig(level=logging.ERROR, format="%(levelname)s %(message)s")  # rank 0 gives the same warnings
+    meeting = None
+    try:
+        with pinned(seat.cores):
+            from octavo.executors.parallel.meeting import Meeting
+
+            if not (found := Meeting(seat)).claim():
+                logger.error("Another process has rank %d already: give each host its own --node-rank", seat.rank)
+                os._exit(1)
+            meeting = found
+            _run_steps(seat, meeting)
+    except Exception as error:
+        known = isinstance(error, OctavoError)
+        problem = f"rank {seat.rank} failed: {error if known else repr(error)}"
+        if meeting:
+            meeting.complain(problem)
+        if seat.patience or not (meeting and known):  # beside rank 0, that one's message will do
+            logger.error("%s", problem, exc_info=not known)
+    os._exit(1)  # without waiting for torch's threads
+
+
+def _run_steps(seat: Seat, meeting: "Meeting") -> NoReturn:
+    """The pulse ends the process when rank 0 ends."""
+    from octavo.executors.parallel.group import Group
+    from octavo.executors.parallel.links import Links
+
+    with contextlib.redirect_stderr(io.StringIO()):  # rank 0 shows the progress
+        checkpoint = open_checkpoint(seat.settings)
+        program, settings = prepare(checkpoint, seat.settings)
+        meeting.attend(terms_of(program, checkpoint, settings))
+        group = Group(Links(meeting), seat.gpu)
+        share = load_share(program, checkpoint, dataclasses.replace(seat, settings=settings), group)
+    reader = PlanReader(share.weights.adapter)
+    while True:
+        share.executor.submit(reader.read(group.listen()))
+
+
+if __name__ == "__main__":
+    main()
