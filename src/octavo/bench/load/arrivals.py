@@ -1,7 +1,8 @@
 """When each prompt is due."""
 
 from itertools import accumulate
-from random import Random
+
+import numpy as np
 
 from octavo.bench.load_settings import LoadSettings
 from octavo.core.errors import StartupError
@@ -15,13 +16,13 @@ def schedule(load: LoadSettings, count: int, seed: int = 0, turns: float = 1.0) 
         if load.burst_size > 1 or load.burstiness != 1:
             raise StartupError("--burstiness and --burst-size shape arrivals at a rate: give --request-rate")
         return None
-    random, size, shape = Random(seed), load.burst_size, load.burstiness
+    random, size, shape = np.random.RandomState(seed % 2**32), load.burst_size, load.burstiness
     means = [
         turns * min(size, count - first) / _rate(load, first / max(count - 1, 1)) for first in range(0, count, size)
     ]
-    gaps = [mean * (random.gammavariate(shape, 1 / shape) if shape else 1) for mean in means]
-    # As vLLM does, stretch the draws to the rate that was asked for, so that seeds differ only in the pattern.
-    stretch = sum(means) / sum(gaps) if sum(gaps) else 1
+    # These are the draws of vLLM's client, stretched to the rate as there, so one seed gives both the same arrivals.
+    gaps = [mean * (random.gamma(shape, 1 / shape) if shape else 1) for mean in means]
+    stretch = sum(means) / sum(gaps) if sum(gaps) and not load.ramps else 1
     moments = list(accumulate(gap * stretch for gap in gaps))
     return [moments[index // size] for index in range(count)]
 

@@ -77,9 +77,7 @@ def _with_model(endpoint: Endpoint, cards: list[dict[str, Any]]) -> Endpoint:
 
 
 def is_chat(endpoint: Endpoint, prompt: Prompt) -> bool:
-    if endpoint.endpoint and endpoint.endpoint.rstrip("/").endswith("completions"):
-        return endpoint.endpoint.rstrip("/").endswith("chat/completions")
-    return endpoint.backend == "openai-chat" if endpoint.backend else prompt.chat
+    return prompt.chat if endpoint.chat is None else endpoint.chat
 
 
 def url_for(endpoint: Endpoint, chat: bool) -> str:
@@ -101,8 +99,6 @@ def body_for(endpoint: Endpoint, prompt: Prompt, history: Sequence[Message], cha
         body["messages"] = [*history, {"role": "user", "content": prompt.content}]
         if type(options.get("logprobs")) is int:
             options |= {"logprobs": True, "top_logprobs": options["logprobs"]}
-    elif history:
-        body["prompt"] = "\n\n".join([*(str(message["content"]) for message in history), str(prompt.content)])
     else:
-        body["prompt"] = prompt.content
+        body["prompt"] = prompt.plain(history)
     return body | options

@@ -48,6 +48,12 @@ def counting_doubts(result: Result) -> list[str]:
         )
     if uncounted := sum(not record.counted_by_server for record in result.completed):
         found.append(f"The server gave no token counts for {uncounted:,} answers, so each chunk counts as one token.")
+    elif short := sum(record.output_tokens < record.forced_tokens for record in result.completed):
+        found.append(
+            f"{short:,} answers were shorter than asked: the context is too small, or ignore_eos is not obeyed."
+        )
+    if result.interrupted:
+        found.append("The run was interrupted: requests in flight count as failed, and the rest were never due.")
     return found
 
 

@@ -1,6 +1,7 @@
 """Files of results: one JSON object, or several in a row."""
 
 import json
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,11 +13,24 @@ from octavo.core.text_files import open_text
 RUN_FORMAT = "octavo-bench-serve"
 SWEEP_FORMAT = "octavo-bench-sweep"
 FORMAT_VERSION = 1
+HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
+_MOST_BYTES = 2 << 30
 _VALUE = re.compile(r"\S")
 
 
 def stamp(format: str) -> dict[str, Any]:
     return {"format": format, "format_version": FORMAT_VERSION}
+
+
+def read_whole(path: str) -> str:
+    with open_text(os.path.expanduser(path)) as file:
+        if os.fstat(file.fileno()).st_size > _MOST_BYTES:
+            raise StartupError(f"{path} is over {_MOST_BYTES >> 30} GB: give a part of it")
+        text = file.read()
+    if found := HALF_A_CHARACTER.search(text):
+        line = text.count("\n", 0, found.start()) + 1
+        raise StartupError(f"{path} is not UTF-8 text (see line {line}): save it as UTF-8")
+    return text
 
 
 def json_values(text: str, path: str) -> Iterator[tuple[int, Any]]:
@@ -33,8 +47,7 @@ def json_values(text: str, path: str) -> Iterator[tuple[int, Any]]:
 
 
 def read_results(path: str) -> list[dict[str, Any]]:
-    with open_text(path) as file:
-        documents = [value for _, value in json_values(file.read(), path)]
+    documents = [value for _, value in json_values(read_whole(path), path)]
     if not documents or not all(isinstance(document, dict) for document in documents):
         raise StartupError(f"{path} holds no results: write some with --save-result")
     for document in documents:
@@ -43,6 +56,14 @@ def read_results(path: str) -> list[dict[str, Any]]:
                 f"{path} has format version {version!r}, and this octavo reads {FORMAT_VERSION}: upgrade"
             )
     return documents
+
+
+def check_writable(path: str | None) -> None:
+    """Before a long run, and without touching the file."""
+    if path:
+        nearest = next(place for place in (Path(path), *Path(path).absolute().parents) if os.path.exists(place))
+        if nearest.is_dir() == (nearest == Path(path)) or not os.access(nearest, os.W_OK):
+            raise StartupError(f"{path} cannot be written: name a file in a folder that you may write to")
 
 
 def write_file(path: str | Path, text: str, *, append: bool = False) -> None:

@@ -26,6 +26,10 @@ class Prompt:
     def turns(self) -> tuple["Prompt", ...]:
         return (self, *self.follow_ups)
 
+    def plain(self, history: Sequence[Message]) -> str | Sequence[int]:
+        """As a completion's prompt, where each earlier message is a paragraph."""
+        return "".join(f"{each['content']}\n\n" for each in history) + str(self.content) if history else self.content
+
 
 @dataclass(slots=True)
 class Record:
@@ -39,6 +43,7 @@ class Record:
     text: str = ""
     input_tokens: int = 0
     output_tokens: int = 0
+    forced_tokens: int = 0  # the length that `ignore_eos` asked for
     cached_tokens: int | None = None
     counted_by_server: bool = False
     status: int = 0  # 0 if there was no answer

@@ -113,6 +113,7 @@ class _Sender:
             if not broken:
                 await _sleep_until(due)
             record = Record(due, input_tokens=earlier + turn.input_tokens, prompt=index, turn=number)
+            record.forced_tokens = turn.output_tokens if turn.options.get("ignore_eos") else 0
             self.records.append(record)
             if broken:
                 record.error, record.ended = "not sent, since an earlier turn failed", perf_counter()

@@ -70,6 +70,7 @@ class Sweep:
     suggested_targets: Targets | None = None  # only if even one stream misses `targets`
     stages: list[Stage] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    interrupted: bool = False
     label: str | None = None
     date: str = field(default_factory=lambda: f"{datetime.now():%Y%m%d-%H%M%S}")
 

@@ -37,6 +37,7 @@ async def run_sweep(
         await search.raise_connections()
         await search.bisect_rates()
     except _Stopped:
+        sweep.interrupted = True
         sweep.warnings.append("The sweep was interrupted, so the server may do more than it shows.")
     sweep.warnings += source.warnings
     return sweep

@@ -5,23 +5,26 @@ import os
 from collections.abc import Sequence
 from functools import cached_property
 
+from octavo.bench.load.records import Message
 from octavo.bench.load_settings import Endpoint
 from octavo.bench.texts import default_text
 from octavo.checkpoints.hub import locate
 from octavo.core.errors import StartupError
+from octavo.text.templates import compile_template, model_template
 from octavo.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
 
 class Vocabulary:
-    def __init__(self, tokenizer: Tokenizer | None) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer | None, template: str | None = None) -> None:
+        self.tokenizer, self._template = tokenizer, template
         self.added = len(tokenizer.encode("")) if tokenizer else 0  # what the server puts around a completion's prompt
 
     @classmethod
     def of(cls, model: str | os.PathLike[str]) -> "Vocabulary":
-        return cls(Tokenizer.from_folder(locate(os.fspath(model), weights=False)))
+        tokenizer = Tokenizer.from_folder(folder := locate(os.fspath(model), weights=False))
+        return cls(tokenizer, model_template(folder, tokenizer.config))
 
     @classmethod
     def for_endpoint(cls, endpoint: Endpoint) -> "Vocabulary":
@@ -51,6 +54,14 @@ class Vocabulary:
     def encode(self, text: str) -> list[int]:
         assert self.tokenizer
         return self.tokenizer.encode(text, add_special_tokens=False)
+
+    def render(self, messages: Sequence[Message]) -> str:
+        if not (self.tokenizer and self._template):
+            raise StartupError(
+                "there is no chat template to apply: give --skip-chat-template, or a --tokenizer that has one"
+            )
+        variables = {"messages": messages, "add_generation_prompt": True, **self.tokenizer.named_tokens}
+        return compile_template(self._template).render(variables)
 
     @cached_property
     def _words(self) -> list[str]:

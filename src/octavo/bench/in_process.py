@@ -1,0 +1,108 @@
+"""Throughput and latency of the engine alone, with no HTTP, under the keys of vLLM's benchmarks."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import fields, replace
+from random import Random
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from octavo.bench.load.files import stamp
+from octavo.bench.load.prompts import PromptSource
+from octavo.bench.load.records import Prompt
+from octavo.bench.load.vocabulary import Vocabulary
+from octavo.bench.load_settings import PromptSettings
+from octavo.checkpoints import open_checkpoint
+from octavo.checkpoints.checkpoint import tokenizer_folder
+from octavo.core.errors import StartupError
+from octavo.core.progress import progress
+from octavo.core.settings import EngineSettings
+from octavo.engine.llm import LLM
+from octavo.engine.sampling_params import SamplingParams
+
+logger = logging.getLogger(__name__)
+
+_PERCENTS = (10, 25, 50, 75, 90, 99)
+
+
+def measure_throughput(
+    engine: EngineSettings, settings: PromptSettings, *, count: int, warmups: int, n: int
+) -> dict[str, Any]:
+    """All prompts are given at once."""
+    if settings.turns > 1 or settings.lora_modules:
+        raise StartupError("--turns and --lora-modules need a server: use `octavo bench serve`")
+    settings = replace(settings, ignore_eos=settings.ignore_eos is not False)
+    source = PromptSource(settings, _vocabulary(engine), render_chats=True)
+    prompts = source.take(warmups + count)
+    for warning in source.warnings:
+        logger.warning("%s", warning)
+    llm = _load(engine)
+    if warmups:
+        _generate(llm, prompts[:warmups], n)
+    seconds, inputs, outputs = _generate(llm, prompts[warmups:], n, show_progress=True)
+    return stamp("octavo-bench-throughput") | {
+        "model_id": engine.model,
+        "elapsed_time": seconds,
+        "num_requests": count,
+        "total_num_tokens": inputs + outputs,
+        "total_input_tokens": inputs,
+        "total_output_tokens": outputs,
+        "requests_per_second": count / seconds,
+        "tokens_per_second": (inputs + outputs) / seconds,
+        "output_tokens_per_second": outputs / seconds,
+    }
+
+
+def measure_latency(
+    engine: EngineSettings, *, input_len: int, output_len: int, batch_size: int, n: int, warmups: int, iterations: int
+) -> dict[str, Any]:
+    """Seconds for one batch. Each has new prompts, so the prefix cache cannot help."""
+    ids, random = sorted(set(_vocabulary(engine).prose)), Random(engine.seed)
+    llm, seconds = _load(engine), []
+    with progress(warmups + iterations, "Measuring", "batches") as advance:
+        for _ in range(warmups + iterations):
+            drawn = (random.choices(ids, k=input_len) for _ in range(batch_size))
+            prompts = [Prompt(prompt, output_len, options={"ignore_eos": True}) for prompt in drawn]
+            seconds.append(_generate(llm, prompts, n)[0])
+            advance(1)
+    measured = seconds[warmups:]
+    return stamp("octavo-bench-latency") | {
+        "model_id": engine.model,
+        "avg_latency": float(np.mean(measured)),
+        "latencies": measured,
+        "percentiles": {str(percent): float(np.percentile(measured, percent)) for percent in _PERCENTS},
+    }
+
+
+def _vocabulary(engine: EngineSettings) -> Vocabulary:
+    checkpoint = open_checkpoint(engine)
+    if checkpoint.config.pooling:
+        raise StartupError(f"{engine.model} gives vectors, not tokens: name a model that generates")
+    return Vocabulary.of(tokenizer_folder(checkpoint, engine))
+
+
+def _load(engine: EngineSettings) -> LLM:
+    return LLM(**{field.name: getattr(engine, field.name) for field in fields(engine)})
+
+
+def _generate(llm: LLM, prompts: Sequence[Prompt], n: int, show_progress: bool = False) -> tuple[float, int, int]:
+    """The seconds that it took, and the tokens in and out."""
+    try:
+        params = [SamplingParams(**{"n": n, "max_tokens": each.output_tokens, **each.options}) for each in prompts]
+    except TypeError as error:
+        raise StartupError(f"--extra-body takes the keywords of SamplingParams here ({error})") from None
+    contents: list[Any] = [prompt.plain(prompt.history) for prompt in prompts]
+    began = perf_counter()
+    results = llm.generate(contents, params, use_tqdm=show_progress)
+    seconds = perf_counter() - began
+    for result, asked in zip(results, params, strict=True):
+        wanted = asked.max_tokens or 0
+        if any(answer.finish_reason == "length" and len(answer.token_ids) < wanted for answer in result.outputs):
+            raise StartupError(
+                f"{len(result.prompt_token_ids)} tokens in and {wanted} out do not fit the context: "
+                "shorten them, or raise --max-model-len"
+            )
+    outputs = sum(len(answer.token_ids) for result in results for answer in result.outputs)
+    return seconds, sum(len(result.prompt_token_ids) for result in results), outputs

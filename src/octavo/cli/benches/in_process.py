@@ -1,0 +1,82 @@
+"""`octavo bench throughput` and `octavo bench latency`"""
+
+from dataclasses import dataclass
+
+from octavo.bench.load_settings import MOST_PROMPTS, MOST_TOKENS, PromptSettings
+from octavo.cli.command import Command, Given
+from octavo.core.settings import EngineSettings, setting, validate
+
+
+@dataclass(frozen=True, kw_only=True)
+class ThroughputSettings:
+    num_prompts: int = setting(1000, "prompts to give the engine at once", least=1, most=MOST_PROMPTS, group="load")
+    num_warmups: int = setting(0, "prompts to run first, unmeasured", least=0, most=MOST_PROMPTS)
+    n: int = setting(1, "answers to each prompt", least=1)
+    output_json: str | None = setting(None, "write the result to this file")
+
+    def __post_init__(self) -> None:
+        validate(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatencySettings:
+    input_len: int = setting(32, "tokens in a prompt", size=True, least=1, most=MOST_TOKENS, group="load")
+    output_len: int = setting(128, "tokens in an answer", size=True, least=1, most=MOST_TOKENS)
+    batch_size: int = setting(8, "prompts in a batch", least=1, most=MOST_PROMPTS)
+    n: int = setting(1, "answers to each prompt", least=1)
+    num_iters_warmup: int = setting(10, "batches to run first, unmeasured", least=0)
+    num_iters: int = setting(30, "batches to measure", least=1)
+    output_json: str | None = setting(None, "write the result to this file")
+
+    def __post_init__(self) -> None:
+        validate(self)
+
+
+def run_throughput(given: Given) -> None:
+    from octavo.bench.in_process import measure_throughput
+    from octavo.bench.load.files import check_writable, write_result
+
+    own = given[ThroughputSettings]
+    check_writable(own.output_json)
+    sizes = {"count": own.num_prompts, "warmups": own.num_warmups, "n": own.n}
+    result = measure_throughput(given[EngineSettings], given[PromptSettings], **sizes)
+    print(
+        f"Throughput: {result['requests_per_second']:.2f} requests/s, "
+        f"{result['tokens_per_second']:.2f} total tokens/s, "
+        f"{result['output_tokens_per_second']:.2f} output tokens/s\n"
+        f"{result['total_input_tokens']:,} tokens in and {result['total_output_tokens']:,} out, "
+        f"in {result['elapsed_time']:.2f} s"
+    )
+    if own.output_json:
+        write_result(own.output_json, result)
+
+
+def run_latency(given: Given) -> None:
+    from octavo.bench.in_process import measure_latency
+    from octavo.bench.load.files import check_writable, write_result
+
+    own = given[LatencySettings]
+    check_writable(own.output_json)
+    sizes = {"input_len": own.input_len, "output_len": own.output_len, "batch_size": own.batch_size, "n": own.n}
+    result = measure_latency(given[EngineSettings], **sizes, warmups=own.num_iters_warmup, iterations=own.num_iters)
+    print(f"Avg latency: {result['avg_latency']:.4f} seconds")
+    for percent, seconds in result["percentiles"].items():
+        print(f"{percent}% percentile latency: {seconds:.4f} seconds")
+    if own.output_json:
+        write_result(own.output_json, result)
+
+
+THROUGHPUT = Command(
+    "bench throughput",
+    "MODEL [flags]",
+    "measure tokens a second in this process, with all prompts given at once",
+    (ThroughputSettings, PromptSettings, EngineSettings),
+    run_throughput,
+)
+LATENCY = Command(
+    "bench latency",
+    "MODEL [flags]",
+    "measure the seconds that one batch takes in this process",
+    (LatencySettings, EngineSettings),
+    run_latency,
+)

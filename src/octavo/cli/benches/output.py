@@ -1,0 +1,42 @@
+"""Saves what a load test found."""
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from octavo.bench.load.files import check_writable, write_file, write_result
+from octavo.bench.load_settings import OutputSettings
+from octavo.bench.report import Saved, read_saved, render, saved_from
+
+
+class Output:
+    """Made before the run, so that a wrong path does not cost its result."""
+
+    def __init__(self, settings: OutputSettings, detailed: bool = False) -> None:
+        self._settings = settings
+        asked = (settings.save_result, settings.append_result, settings.result_dir, settings.result_filename)
+        self._saves = detailed or any(asked)
+        check_writable(self._path("result.json") if self._saves else None)
+        check_writable(settings.html)
+        self._others = read_saved(settings.compare, coming=1)
+
+    def save(self, document: dict[str, Any], default_name: str) -> None:
+        settings = self._settings
+        document = document | {"label": settings.label}
+        for key, value in (map(str.strip, pair.split("=", 1)) for pair in settings.metadata):
+            document[f"metadata_{key}" if key in document else key] = value
+        if self._saves:
+            write_result(path := self._path(default_name), document, append=settings.append_result)
+            print(f"Wrote {path}", file=sys.stderr)
+        if settings.html:
+            write_report(settings.html, [*self._others, saved_from(document, settings.result_filename or "this run")])
+
+    def _path(self, default_name: str) -> str:
+        name = self._settings.result_filename or default_name.replace(os.sep, "-")
+        return os.path.join(self._settings.result_dir or "", name)
+
+
+def write_report(path: str, results: Sequence[Saved]) -> None:
+    write_file(path, render(results))
+    print(f"Wrote {path}", file=sys.stderr)

@@ -1,0 +1,103 @@
+"""Runs a load or a sweep from a terminal: shows how it goes, and keeps what there is after Ctrl-C."""
+
+import asyncio
+import logging
+import os
+import signal
+from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import TypeVar
+
+import uvloop
+
+from octavo.bench.load import PromptSource, Record, Stage, Vocabulary, discover, run_load, run_sweep
+from octavo.bench.load.connection import is_chat
+from octavo.bench.load.document import default_name, run_document
+from octavo.bench.load.tables import run_table, stage_cells, stage_header, stage_line
+from octavo.bench.load_settings import (
+    Endpoint,
+    LoadSettings,
+    OutputSettings,
+    PromptSettings,
+    ReportSettings,
+    SweepSettings,
+    Targets,
+)
+from octavo.cli.benches.output import Output
+from octavo.cli.command import Given
+from octavo.core.errors import OctavoError
+from octavo.core.progress import progress
+
+logger = logging.getLogger(__name__)
+
+_Found = TypeVar("_Found")
+_MOST_ERRORS_LOGGED = 3
+
+
+def serve(given: Given) -> None:
+    load, report = given[LoadSettings], given[ReportSettings]
+    output = Output(given[OutputSettings], report.save_detailed)
+    endpoint, source = _prepare(given)
+    prompts, errors = source.take(load.num_warmups + load.num_prompts), set[str]()
+    total = sum(len(prompt.turns) for prompt in prompts[load.num_warmups :])
+    with nullcontext(lambda _: None) if report.disable_tqdm else progress(total, "Measuring", "requests") as advance:
+
+        def on_end(record: Record) -> None:
+            advance(1)
+            if record.error and record.error not in errors and len(errors) < _MOST_ERRORS_LOGGED:
+                errors.add(record.error)
+                logger.warning("A request failed: %s", record.error)
+
+        seed = source.settings.seed
+        result = _until_interrupted(lambda stop: run_load(endpoint, prompts, load, seed=seed, on_end=on_end, stop=stop))
+    result.warnings += source.warnings + source.cache_doubts(result.server.get("prefix_cache_hit_rate", 0), prompts)
+    label, chat = given[OutputSettings].label, is_chat(endpoint, prompts[0])
+    document = run_document(result, endpoint, load, report, label=label, chat=chat)
+    try:
+        print("\n".join(run_table(document)), flush=True)
+    finally:  # even if nobody reads the output any more
+        output.save(document, default_name(document))
+    if result.interrupted:
+        raise KeyboardInterrupt
+    if not result.completed:
+        raise OctavoError(f"every request failed, most with: {next(iter(result.errors))}")
+
+
+def sweep(given: Given) -> None:
+    output, targets = Output(given[OutputSettings]), given[Targets]
+    endpoint, source = _prepare(given)
+    header = stage_header(targets)
+    print(stage_line(header, header), flush=True)
+
+    def show(stage: Stage) -> None:
+        print(stage_line(stage_cells(stage, targets), header), flush=True)
+
+    settings = given[SweepSettings]
+    found = _until_interrupted(lambda stop: run_sweep(endpoint, source, targets, settings, on_stage=show, stop=stop))
+    print("", *found.verdict(), *(f"Warning: {warning}" for warning in found.warnings), sep="\n", flush=True)
+    if found.stages:
+        name = f"{given[OutputSettings].label or 'sweep'}-{os.path.basename(found.model.rstrip('/'))}-{found.date}.json"
+        output.save(found.to_json(), name)
+    if found.interrupted:
+        raise KeyboardInterrupt
+
+
+def _prepare(given: Given) -> tuple[Endpoint, PromptSource]:
+    endpoint = given[Endpoint]
+    endpoint = uvloop.run(discover(replace(endpoint, api_key=endpoint.api_key or os.environ.get("OPENAI_API_KEY"))))
+    logger.info("Measuring %r at %s", endpoint.served_model_name, endpoint.root)
+    vocabulary = Vocabulary.for_endpoint(endpoint)
+    return endpoint, PromptSource(given[PromptSettings], vocabulary, render_chats=endpoint.chat is False)
+
+
+def _until_interrupted(measure: Callable[[asyncio.Event], Awaitable[_Found]]) -> _Found:
+    async def run() -> _Found:
+        stop, loop = asyncio.Event(), asyncio.get_running_loop()
+        before = signal.signal(signal.SIGINT, lambda *_: loop.call_soon_threadsafe(stop.set))
+        try:
+            return await measure(stop)
+        finally:
+            signal.signal(signal.SIGINT, before)
+
+    return uvloop.run(run())
