@@ -1,0 +1,1 @@
+"""The classic experiments of LLM serving, as one command."""

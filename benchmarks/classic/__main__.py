@@ -1,0 +1,53 @@
+"""The classic experiments, as Markdown tables: a) against Transformers, b) concurrent requests, c) prefix caching,
+d) batch size, e) chunked prefill, f) bulk against one at a time on a small pool.
+
+Answers are greedy and run past their natural end, where drafts would gain unfairly, so speculation is off unless
+--speculation is given.
+"""
+
+import argparse
+import sys
+import time
+
+import uvloop
+
+from benchmarks.classic.bench import Bench
+from benchmarks.classic.experiments import EXPERIMENTS
+from benchmarks.harness import DEFAULT_MODEL, positive, print_table
+
+
+async def run(bench: Bench, letters: list[str]) -> None:
+    print(" ".join([bench.model, *bench.flags]) + f": answers of {bench.output_tokens} tokens")
+    try:
+        for letter in letters:
+            (title, experiment), began = EXPERIMENTS[letter], time.monotonic()
+            setup, rows = await experiment(bench)
+            print(f"\n### ({letter}) {title}\n\n{setup}\n")
+            print_table(rows)
+            sys.stdout.flush()
+            print(f"({letter}) took {time.monotonic() - began:.0f} s", file=sys.stderr)
+    finally:
+        await bench.stop()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks.classic",
+        description=__doc__,
+        epilog="Any other flags go to `octavo serve`.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="(default: %(default)s)")
+    parser.add_argument("--only", default="abcdef", metavar="LETTERS", help="(default: %(default)s)")
+    parser.add_argument("--output-tokens", type=positive, default=64, help="(default: %(default)s)")
+    parser.add_argument("--most-requests", type=positive, default=200, help="in one run, for a quick look")
+    arguments, flags = parser.parse_known_args()
+    chosen = set(arguments.only.lower()) - set(", ")
+    if not chosen or not chosen <= EXPERIMENTS.keys():
+        parser.error(f"--only takes letters from a to f, not {arguments.only!r}")
+    bench = Bench(arguments.model, ["--no-speculation", *flags], arguments.output_tokens, arguments.most_requests)
+    uvloop.run(run(bench, [letter for letter in EXPERIMENTS if letter in chosen]))
+
+
+if __name__ == "__main__":
+    main()

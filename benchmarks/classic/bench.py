@@ -1,0 +1,68 @@
+"""What the experiments share: servers, of which one runs at a time, and the way that prompts are sent."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
+from itertools import count
+
+from benchmarks.classic.prompts import PROMPTS, SYSTEM_PROMPT
+from benchmarks.harness import Server, serve
+from octavo.bench.load import Endpoint, LoadSettings, Prompt, Result, run_load
+
+_salts = count()
+
+
+@dataclass
+class Bench:
+    model: str
+    flags: list[str]
+    output_tokens: int
+    most_requests: int
+    _own_flags: tuple[str, ...] | None = None
+    _running: AsyncExitStack = field(default_factory=AsyncExitStack)
+
+    async def server(self, *flags: str) -> Server:
+        """The one that is running, if it has these flags."""
+        if flags != self._own_flags:
+            await self.stop()
+            self._server = await self._running.enter_async_context(serve(self.model, [*self.flags, *flags]))
+            self._own_flags = flags
+            await self._server.chat("Hello", 4)
+        return self._server
+
+    async def stop(self) -> None:
+        self._own_flags = None
+        await self._running.aclose()
+
+    def chats(self, requests: int, *, system: bool = False) -> list[Prompt]:
+        """Greedy, to the full length. They share a cache with each other, and with no earlier run."""
+        history = [{"role": "system", "content": SYSTEM_PROMPT}] * system
+        options = {"temperature": 0, "ignore_eos": True, "cache_salt": f"run {next(_salts)}"}
+        texts = PROMPTS[: min(requests, self.most_requests)]
+        return [Prompt(text, self.output_tokens, chat=True, history=history, options=options) for text in texts]
+
+    async def token_ids(self, prompts: Sequence[Prompt]) -> list[list[int]]:
+        """As the running server, or else the usual one, renders them."""
+        server, ids = await self.server(*self._own_flags or ()), []
+        for prompt in prompts:
+            messages = [*prompt.history, {"role": "user", "content": prompt.content}]
+            async with server.http.post("/tokenize", json={"messages": messages}, raise_for_status=True) as response:
+                ids.append((await response.json())["tokens"])
+        return ids
+
+    async def send(
+        self, prompts: Sequence[Prompt], *flags: str, connections: int | None = None, may_fail: bool = False
+    ) -> Result:
+        """All at once, unless `connections` says how many."""
+        server = await self.server(*flags)
+        async with server.http.get("/health") as response:
+            endpoint = Endpoint(base_url=str(response.url.origin()), model="measured", request_timeout=86_400)
+        result = await run_load(endpoint, prompts, LoadSettings(max_concurrency=connections))
+        for warning in (*result.warnings, *result.errors):
+            print(warning, file=sys.stderr)
+        if result.failed and not may_fail:
+            sys.exit(f"{result.failed} requests failed")
+        if any(record.output_tokens != self.output_tokens for record in result.completed):
+            sys.exit(f"an answer did not have the {self.output_tokens} tokens that were asked for")
+        return result

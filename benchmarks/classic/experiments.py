@@ -1,0 +1,184 @@
+"""Each experiment gives a line about its set-up, and the rows of a table."""
+
+import asyncio
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from itertools import takewhile
+from multiprocessing import get_context
+from statistics import fmean, median
+from typing import Any
+
+from benchmarks.classic.baseline import run_baseline
+from benchmarks.classic.bench import Bench
+from benchmarks.harness import Prose, Reply, Server, percentile
+from octavo.backends.cpu.platform import usable_cores
+from octavo.bench.load import Result
+from octavo.cli.serve import SERVE
+from octavo.core.settings import EngineSettings
+from octavo.executors.devices import choose_device
+
+Table = tuple[str, list[dict[str, Any]]]
+
+CONCURRENCIES = (1, 10, 25, 50, 100, 150, 200)
+BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64)
+LONG_PROMPTS = (1128, 4500)
+OTHER_USERS = 4
+SETTLED_AFTER_CHUNKS = 8
+BULK_PROMPTS = 12
+
+
+async def against_transformers(bench: Bench) -> Table:
+    prompts, engine = await bench.token_ids(bench.chats(20)), _settings(bench)
+    ours = {"default": await bench.send(bench.chats(20))}
+    ours["`--dtype bfloat16`"] = await bench.send(bench.chats(20), "--dtype", "bfloat16")
+    await bench.stop()
+    device = choose_device(engine.device), engine.threads or usable_cores()
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        theirs = pool.submit(run_baseline, bench.model, prompts, bench.output_tokens, *device).result()
+    times = {f"Transformers, {way}, {dtype}": seconds for way, (dtype, seconds, _) in theirs.items()}
+    times |= {f"octavo, {name}": result.duration for name, result in ours.items()}
+    rows = [
+        {"Engine": name, "Seconds": seconds, "Tokens/s": len(prompts) * bench.output_tokens / seconds}
+        | {f"Over {way}": f"{base / seconds:.2f}×" for way, (_, base, _) in theirs.items()}
+        for name, seconds in times.items()
+    ]
+    probes = "; ".join(
+        f"{way}, " + " and ".join(f"{seconds:,.0f} s in {dtype}" for dtype, seconds in estimates.items())
+        for way, (_, _, estimates) in theirs.items()
+    )
+    return f"{len(prompts)} prompts of {fmean(map(len, prompts)):.0f} tokens. The probe expected: {probes}.", rows
+
+
+async def concurrency(bench: Bench) -> Table:
+    rows = []
+    for size in _sizes(CONCURRENCIES, bench):
+        result = await bench.send(bench.chats(size), may_fail=True)
+        rows.append({"Requests": size, "Failed": result.failed} | _speeds(result) | _waits(result))
+    return "Each row's requests are sent at once.", rows
+
+
+async def prefix_caching(bench: Bench) -> Table:
+    shared = _common(await bench.token_ids(bench.chats(3, system=True)))
+    cached = await bench.send(bench.chats(100, system=True))
+    plain = await bench.send(bench.chats(100, system=True), "--no-enable-prefix-caching")
+    rows = [
+        {"Prefix caching": name, "Hit rate": _hit_rate(result)}
+        | _speeds(result)
+        | {"Gain": f"{plain.duration / result.duration:.2f}×"}
+        | _waits(result)
+        for name, result in (("off", plain), ("on", cached))
+    ]
+    return f"{len(cached.records)} questions at once, after {shared} tokens in common. The cache starts empty.", rows
+
+
+async def batch_size(bench: Bench) -> Table:
+    rows = []
+    for size in _sizes(BATCH_SIZES, bench):
+        result = await bench.send(bench.chats(size))
+        # Once the last prompt has been read, and until the first answer ends, every step has the whole batch.
+        full = max(record.arrivals[0] for record in result.records), min(record.ended for record in result.records)
+        gaps = [gap for record in result.records for gap in record.gaps(*full)] if full[0] < full[1] else []
+        latencies = {
+            "Step of the whole batch, ms": 1000 * median(gaps) if gaps else None,
+            "Mean latency, s": fmean(record.e2el for record in result.records),
+        }
+        rows.append({"Batch": size} | _speeds(result) | latencies)
+    return "A batch is sent at once. Latency runs to a request's last token.", rows
+
+
+async def chunked_prefill(bench: Bench) -> Table:
+    prose, rows = Prose(bench.model), []
+    for chunked, flags in (("on", ()), ("off", ("--no-enable-chunked-prefill",))):
+        server = await bench.server(*flags)
+        async with server.http.get("/v1/models") as response:
+            context = (await response.json())["data"][0]["max_model_len"]
+        if context <= max(LONG_PROMPTS):
+            sys.exit(f"experiment e needs a context of over {max(LONG_PROMPTS)} tokens, but it is {context}")
+        for tokens in LONG_PROMPTS:
+            figures = await _interrupt(server, prose, tokens, context)
+            rows.append({"Prompt tokens": tokens, "Chunked": chunked} | figures)
+    rows.sort(key=lambda row: row["Prompt tokens"])
+    return (
+        f"{OTHER_USERS} users are streaming when the prompt arrives. Their gaps are those until its first token.",
+        rows,
+    )
+
+
+async def _interrupt(server: Server, prose: Prose, tokens: int, context: int) -> dict[str, Any]:
+    replies = [Reply() for _ in range(OTHER_USERS)]
+    streams = [asyncio.create_task(server.complete(prose.draw(16), context - 16, reply)) for reply in replies]
+
+    async def until_all_are_past(chunks: int, moment: float) -> None:
+        while not all(len(reply.arrivals) >= chunks and reply.arrivals[-1] > moment for reply in replies):
+            if any(stream.done() for stream in streams):
+                sys.exit("a stream filled the context before the long prompt was read: use a longer context")
+            await asyncio.sleep(0.01)
+
+    await until_all_are_past(SETTLED_AFTER_CHUNKS, 0)
+    long = await server.complete(prose.draw(tokens), 1)
+    await until_all_are_past(1, time.perf_counter())  # the gap that spans the prompt's last step counts too
+    for stream in streams:
+        stream.cancel()
+    await asyncio.wait(streams)
+    during = [1000 * gap for reply in replies for gap in reply.gaps(long.sent, long.arrivals[0])]
+    return {
+        "Its first token, s": long.first_token_seconds,
+        "Others' gap before, ms": 1000 * median(gap for reply in replies for gap in reply.gaps(end=long.sent)),
+        "p50 during, ms": percentile(during, 50),
+        "p95, ms": percentile(during, 95),
+        "Longest, ms": max(during),
+    }
+
+
+async def small_pool(bench: Bench) -> Table:
+    prompts, size = await bench.token_ids(bench.chats(BULK_PROMPTS, system=True)), _settings(bench).block_size
+    shared = _common(prompts) // size
+    own = [-(-(len(prompt) + bench.output_tokens) // size) - shared for prompt in prompts]
+    pages, rows = shared + max(sum(own) // 2, *own), []
+    flags = "--num-gpu-blocks-override", str(pages), "--max-model-len", str((shared + max(own)) * size)
+    for name, connections in (("one at a time", 1), ("in bulk", None)):
+        result = await bench.send(bench.chats(BULK_PROMPTS, system=True), *flags, connections=connections)
+        counts = {"Hit rate": _hit_rate(result), "Preemptions": int(result.server["preemptions"])}
+        rows.append({"Sent": name} | counts | _speeds(result))
+    return (
+        f"{len(prompts)} questions after {shared * size} tokens in common. The pool holds {pages * size} tokens, and "
+        f"all of them together need {(shared + sum(own)) * size}.",
+        rows,
+    )
+
+
+def _settings(bench: Bench) -> EngineSettings:
+    return SERVE.read([bench.model, *bench.flags])[EngineSettings]
+
+
+def _common(prompts: list[list[int]]) -> int:
+    return len(list(takewhile(lambda column: len(set(column)) == 1, zip(*prompts, strict=False))))
+
+
+def _sizes(sizes: tuple[int, ...], bench: Bench) -> list[int]:
+    return list(dict.fromkeys(min(size, bench.most_requests) for size in sizes))
+
+
+def _speeds(result: Result) -> dict[str, float]:
+    return {"Seconds": result.duration, "Tokens/s": result.output_throughput}
+
+
+def _waits(result: Result) -> dict[str, float]:
+    first_tokens = {f"First token p{percent}, s": result.percentile("ttft", percent) / 1000 for percent in (50, 95)}
+    return first_tokens | {"Gap p95, ms": result.percentile("itl", 95)}
+
+
+def _hit_rate(result: Result) -> str:
+    return f"{result.server.get('prefix_cache_hit_rate', 0):.0%}"
+
+
+# In the order that starts the fewest servers.
+EXPERIMENTS = {
+    "b": ("Concurrent requests", concurrency),
+    "d": ("Batch size", batch_size),
+    "c": ("Prefix caching", prefix_caching),
+    "e": ("Chunked prefill", chunked_prefill),
+    "f": ("A small pool", small_pool),
+    "a": ("Against Transformers", against_transformers),
+}

@@ -1,0 +1,1 @@
+"""`octavo tune`: tries settings on real servers, under the user's load."""

@@ -1,0 +1,1 @@
+from tests.cli.conftest import clean_surroundings  # noqa: F401

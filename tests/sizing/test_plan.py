@@ -1,0 +1,198 @@
+"""A plan is compared with what the engine then does."""
+
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from octavo.bench.load import Stage, Sweep, Targets, write_result
+from octavo.bench.plan.memory import Hardware, find_footprint
+from octavo.bench.plan.outline import read_outline
+from octavo.bench.plan.replicas import fleets_for
+from octavo.checkpoints import open_checkpoint
+from octavo.cli import main
+from octavo.core.settings import EngineSettings
+from octavo.executors import open_executor
+from tests.checkpoints.editing import edit_config
+from tests.checkpoints.quantizers import LAYOUTS, quantize
+
+MEMORY = 320 << 20  # so little that every byte of the model takes from the pool
+
+
+@pytest.fixture
+def folder(tiny_llama, tmp_path):
+    return shutil.copytree(tiny_llama, tmp_path / "model")
+
+
+def planned(model, **flags):
+    settings = EngineSettings(model=model, device="cpu", threads=1, **flags)
+    return find_footprint(read_outline(settings), settings, Hardware())
+
+
+def loaded(model, **flags):
+    settings = EngineSettings(model=model, device="cpu", threads=1, **flags)
+    return open_executor(open_checkpoint(settings), settings)
+
+
+def plan(capsys, *words):
+    status = main(["plan", *map(str, words)])
+    return status, "".join(capsys.readouterr())
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {},
+        {"dtype": "float32", "max_num_batched_tokens": 100},
+        {"quantization": "int4", "kv_cache_dtype": "fp8", "block_size": 32},
+        {"enable_chunked_prefill": False, "max_model_len": 1000},
+        {"runner": "pooling"},
+    ],
+)
+@pytest.mark.parametrize("memory", [MEMORY, 64 << 30])
+def test_the_plan_is_what_the_loader_decides(tiny_llama, monkeypatch, flags, memory):
+    monkeypatch.setattr("octavo.backends.cpu.platform.usable_memory", lambda: memory)
+    footprint, executor = planned(tiny_llama, **flags), loaded(tiny_llama, **flags)
+    assert (footprint.capacity, footprint.precision) == (executor.capacity, executor.device.precision)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_quantized_checkpoint_is_planned_from_its_config(folder, monkeypatch, layout):
+    monkeypatch.setattr("octavo.backends.cpu.platform.usable_memory", lambda: MEMORY)
+    quantize(folder, layout)
+    real = loaded(folder).capacity
+    (folder / "model.safetensors").unlink()
+    footprint = planned(folder)
+    assert abs(footprint.capacity.pages - real.pages) * footprint.page_bytes < 0.05 * footprint.weights
+
+
+@pytest.mark.parametrize("window", [None, 48])
+def test_as_many_sequences_as_fit_run_without_preemption_and_more_do_not(folder, window):
+    from octavo import LLM, SamplingParams
+
+    if window:
+        edit_config(folder, model_type="mistral", architectures=["MistralForCausalLM"], sliding_window=window)
+    flags = {"num_gpu_blocks_override": 83, "max_model_len": 160, "speculation": False}
+    fit = planned(folder, **flags).sequences(160)
+
+    def preemptions(count):
+        llm = LLM(str(folder), device="cpu", threads=1, disable_log_stats=False, **flags)
+        prompts = [{"prompt_token_ids": [10 + index] * 4} for index in range(count)]
+        llm.generate(prompts, SamplingParams(max_tokens=156, ignore_eos=True), use_tqdm=False)
+        return next(metric.value for metric in llm.get_metrics() if metric.name == "vllm:num_preemptions")
+
+    assert fit == (19 if window else 8)
+    assert preemptions(fit) == 0
+    assert preemptions(int(fit * 1.15) + bool(window)) > 0
+
+
+def test_the_gpu_plan_has_the_cuda_backends_sizes(tiny_llama):
+    script = """if True:
+        import sys
+        from octavo.bench.plan.memory import Hardware, find_footprint
+        from octavo.bench.plan.outline import read_outline
+        from octavo.checkpoints import open_checkpoint
+        from octavo.core.settings import EngineSettings
+        from octavo.executors import open_executor
+
+        for flags in ({}, {"kv_cache_dtype": "fp8", "dtype": "float32"}):
+            settings = EngineSettings(model=sys.argv[1], device="cuda", kv_cache_memory_bytes=1 << 20, **flags)
+            footprint = find_footprint(read_outline(settings), settings, Hardware("L4"))
+            executor = open_executor(open_checkpoint(settings), settings)
+            assert footprint.pool == sum(pages.nbytes for pages in executor.runner.model.pool)
+            assert footprint.capacity.rows == executor.capacity.rows
+            assert footprint.precision == executor.device.precision
+    """
+    environment = os.environ | {"TRITON_INTERPRET": "1"}
+    result = subprocess.run([sys.executable, "-c", script, tiny_llama], env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+def test_a_config_is_enough_even_for_a_model_larger_than_this_machine(tmp_path, capsys):
+    shape = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
+    config = {"model_type": "llama", "num_hidden_layers": 80, "vocab_size": 128256, "max_position_embeddings": 8192}
+    (tmp_path / "config.json").write_text(json.dumps(config | shape))
+    status, text = plan(capsys, tmp_path, "--device", "cpu", "--device-memory", "128G", "--sequence-tokens", "4k", 9000)
+    assert status == 0
+    assert "70,554 million parameters" in text and "an estimate for other hardware" in text
+    assert "the context is 8,192" in text
+
+    status, text = plan(capsys, tmp_path, "--gpu", "h100")
+    assert status == 1 and "does not fit: the weights need 141.10 GB" in text  # two bytes for each parameter
+    status, text = plan(capsys, tmp_path, "--gpu", "h100", "-tp", 4)
+    assert status == 0 and "35.3 GB" in text and "an estimate for other hardware" in text
+    assert "at 81.9 kB each" in text  # 80 layers, keys and values, 2 of the 8 heads, 128 numbers of two bytes
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        ("--gpu T1000", "is not one of"),
+        ("--gpu H100 --device cpu", "different devices"),
+        ("--sequence-tokens 0", "at least 1"),
+        ("--sequence-tokens many", "whole number"),
+        ("--max-model-len 9999", "at most 2048"),
+        ("--quantization awq", "is not quantized"),
+        ("--tensor-parallel-size 3", "can be 1, 2"),
+        ("--hourly-cost 2", "both --sweep and --request-rate"),
+    ],
+)
+def test_bad_flags_are_explained(tiny_llama, capsys, flags, complaint):
+    status, text = plan(capsys, tiny_llama, *flags.split())
+    assert status and complaint in text
+
+
+def write_sweep(path, rates, **fields):
+    """The first token takes half a second for each request a second."""
+    sizes = {"completed": 200, "failed": 0, "duration": 50, "mean_input_tokens": 300, "mean_output_tokens": 100}
+    stages = [
+        Stage(
+            request_rate=rate,
+            request_throughput=rate,
+            output_throughput=100 * rate,
+            ttft_ms=500 * rate,
+            itl_ms=20,
+            e2el_ms=3000,
+            **sizes,
+        )
+        for rate in rates
+    ]
+    write_result(path, Sweep(**{"model": "m", "targets": Targets(), "stages": stages} | fields).to_json())
+    return path
+
+
+def rows_of(text):
+    return [line.split() for line in text.splitlines() if line.startswith("  ")]
+
+
+def test_replicas_and_cost_come_from_the_highest_rate_within_the_targets(tmp_path, capsys):
+    words = "--sweep", write_sweep(tmp_path / "sweep.json", [1, 3, 2]), "--request-rate", 10, "--hourly-cost", 0.6
+    status, text = plan(capsys, *words)
+    assert status == 0
+    assert rows_of(text) == [
+        ["6", "83%", "1.67", "3.60", "1.00", "0.250"],
+        ["8", "62%", "1.25", "4.80", "1.33", "0.333"],
+    ]
+    assert [row[0] for row in rows_of(plan(capsys, *words, "--swept-replicas", 2)[1])] == ["12", "15"]
+
+
+def test_a_sweep_that_missed_its_targets_says_so(tmp_path, capsys):
+    status, text = plan(capsys, "--sweep", write_sweep(tmp_path / "none.json", [3]), "--request-rate", 1)
+    assert status == 1 and "found no rate" in text
+    eased = write_sweep(tmp_path / "eased.json", [3], suggested_targets=Targets(ttft_ms=2000), model="m\x1b[2J")
+    status, text = plan(capsys, "--sweep", eased, "--request-rate", 1)
+    assert status == 0 and "eased targets" in text and "\x1b" not in text
+    assert "add a MODEL" in plan(capsys, "--sweep", eased, "--request-rate", 1, "--gpu", "H100")[1]
+
+
+def test_a_fleet_is_the_smallest_under_its_utilization():
+    draw = random.Random(0)
+    for rate, each in [(8.5, 1), (0.7, 0.1), *((10 ** draw.uniform(-3, 5), draw.uniform(0.1, 50)) for _ in range(300))]:
+        fleets = fleets_for(rate, each)
+        for fleet, most in ((fleets[0], 0.85), (fleets[-1], 0.7)):
+            assert fleet.utilization <= most + 1e-9
+            assert (fleet.replicas - 1) * each * most < rate * (1 - 1e-12)
