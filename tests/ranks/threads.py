@@ -1,0 +1,70 @@
+"""Ranks as threads of one process. All is real but the links, so many models can be tried without starting torch."""
+
+import queue
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import product
+
+from octavo.checkpoints import open_checkpoint
+from octavo.executors.local import prepare
+from octavo.executors.parallel.group import Group
+from octavo.executors.parallel.messages import PlanReader, PlanWriter
+from octavo.executors.parallel.seats import Seat
+from octavo.executors.parallel.share import load_share
+
+
+class QueueLinks:
+    def __init__(self, queues, rank, size):
+        self.queues, self.rank, self.size = queues, rank, size
+        self.others = [other for other in range(size) if other != rank]
+
+    def exchange(self, sent, received):
+        for rank, array in sent:
+            assert array.flags.c_contiguous
+            if array.size:
+                self.queues[self.rank, rank].put(array.copy())
+        for rank, array in received:
+            if array.size:
+                data = self.queues[rank, self.rank].get(timeout=60)
+                assert (data.shape, data.dtype) == (array.shape, array.dtype) and array.flags.c_contiguous
+                array[:] = data
+
+
+@contextmanager
+def groups(size):
+    """Gives `on_all(function)`, which calls the function with each rank's group at once and lists the results."""
+    queues = {pair: queue.SimpleQueue() for pair in product(range(size), repeat=2)}
+    own = [Group(QueueLinks(queues, rank, size), 0) for rank in range(size)]
+    with ThreadPoolExecutor(size) as pool:
+        yield lambda function: list(pool.map(function, own))
+
+
+class ThreadedRanks:
+    """An executor."""
+
+    def __init__(self, on_all, settings):
+        checkpoint = open_checkpoint(settings)
+        program, settings = prepare(checkpoint, settings)
+        self._on_all = on_all
+        self.shares = on_all(lambda group: load_share(program, checkpoint, Seat(0, settings, ("", 0), ""), group))
+        first = self.shares[0]
+        self.capacity, self.device, self.sample = first.capacity, first.executor.device, first.executor.sample
+        self._writer = PlanWriter(first.weights.adapter)
+        self._readers = [PlanReader(share.weights.adapter) for share in self.shares]
+
+    def submit(self, plan):
+        message, own = self._writer.write(plan)
+
+        def run(group):
+            if rank := group.shard.rank:
+                return self.shares[rank].executor.submit(self._readers[rank].read(group.listen()))
+            group.announce(message)
+            return self.shares[0].executor.submit(own)
+
+        return self._on_all(run)[0]
+
+
+@contextmanager
+def threaded_ranks(settings):
+    with groups(settings.tensor_parallel_size) as on_all:
+        yield ThreadedRanks(on_all, settings)
