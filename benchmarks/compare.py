@@ -9,7 +9,7 @@ import shlex
 from statistics import median
 from typing import Any
 
-from benchmarks.harness import Prose, make_parser, print_table, serve
+from benchmarks.harness import Names, Prose, make_parser, print_table, serve
 from benchmarks.throughput import SHAPES, run_round
 
 
@@ -36,7 +36,7 @@ async def measure(arguments: argparse.Namespace, flags: list[str]) -> list[dict[
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--add", required=True, help='the flags, as in --add="--quantization int4"')
-    parser.add_argument("--workloads", nargs="+", choices=SHAPES, default=["single", "crowd", "prefill"])
+    parser.add_argument("--workloads", action=Names, known=SHAPES, default=["single", "crowd", "prefill"])
     arguments, flags = parser.parse_known_args()
     print_table(asyncio.run(measure(arguments, ["--no-speculation", *flags])))
 

@@ -1,9 +1,7 @@
-"""What the HTTP benchmarks share: a server of their own, a client that times each chunk, prompts and tables."""
+"""What the HTTP benchmarks share: a server of their own, calls that must succeed, prompts and tables."""
 
 import argparse
 import asyncio
-import json
-import random
 import re
 import socket
 import subprocess
@@ -12,16 +10,14 @@ import tempfile
 import time
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, field
-from itertools import pairwise
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import aiohttp
 
-from octavo.bench.texts import default_text
-from octavo.checkpoints.hub import locate
-from octavo.text.tokenizer import Tokenizer
+from octavo.bench import texts
+from octavo.bench.load import Record, Vocabulary, stream
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -42,22 +38,29 @@ def positive(text: str) -> int:
     return int(text)
 
 
-@dataclass
-class Reply:
-    """A streamed answer. It fills in as the chunks come, so it can be read before it ends."""
+class Names(argparse.Action):
+    """Some of `known`, between commas or spaces, or `all`."""
 
-    sent: float = 0.0
-    arrivals: list[float] = field(default_factory=list)
-    text: str = ""
-    tokens: int = 0
+    def __init__(self, *arguments: Any, known: Iterable[str], **options: Any) -> None:
+        self.known = list(known)
+        super().__init__(*arguments, nargs="+", help=f"all, or some of {','.join(self.known)}", **options)
 
+    def __call__(self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, words: Any, *_: Any) -> None:
+        names = " ".join(words).replace(",", " ").split()
+        names = self.known if names == ["all"] else names
+        if unknown := [name for name in names or [""] if name not in self.known]:
+            raise argparse.ArgumentError(self, f"there is no {unknown[0]!r}: choose from {', '.join(self.known)}")
+        setattr(namespace, self.dest, names)
+
+
+class Reply(Record):
     @property
     def first_token_seconds(self) -> float:
         return self.arrivals[0] - self.sent
 
-    def gaps(self, start: float = 0.0, end: float = float("inf")) -> list[float]:
-        """The waits between chunks that overlap this stretch of time."""
-        return [later - earlier for earlier, later in pairwise(self.arrivals) if later > start and earlier < end]
+    @property
+    def tokens(self) -> int:
+        return self.output_tokens
 
 
 @dataclass
@@ -93,24 +96,10 @@ class Server:
 
     async def _stream(self, route: str, body: dict[str, Any], reply: Reply) -> Reply:
         common = {"model": "measured", "temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
-        reply.sent = time.perf_counter()
-        async with self.http.post(route, json=common | body) as response:
-            if not response.ok:
-                sys.exit(f"{route} answered {response.status}: {await response.text()}")
-            async for line in response.content:
-                if line.startswith(b"data: {"):
-                    _take_chunk(reply, json.loads(line.removeprefix(b"data: ")))
+        await stream(self.http, route, common | body, reply)
+        if reply.error:
+            sys.exit(f"{route} failed: {reply.error}")
         return reply
-
-
-def _take_chunk(reply: Reply, chunk: dict[str, Any]) -> None:
-    if "error" in chunk:
-        sys.exit(f"a stream failed: {chunk['error']}")
-    for choice in chunk["choices"]:
-        reply.arrivals.append(time.perf_counter())
-        reply.text += choice["delta"].get("content") or "" if "delta" in choice else choice["text"]
-    if chunk.get("usage"):
-        reply.tokens = chunk["usage"]["completion_tokens"]
 
 
 @asynccontextmanager
@@ -135,17 +124,9 @@ async def serve(model: str, flags: Iterable[str]) -> AsyncIterator[Server]:
                 process.wait()
 
 
-class Prose:
-    """Draws English prompts of exact length. Each begins with two random tokens, so that no two share a page."""
-
+class Prose(texts.Prose):
     def __init__(self, model: str) -> None:
-        tokenizer = Tokenizer.from_folder(locate(model, weights=False))
-        self._ids = tokenizer.encode(default_text(), add_special_tokens=False)
-        self._random = random.Random(0)
-
-    def draw(self, tokens: int) -> list[int]:
-        start = self._random.randrange(len(self._ids) - tokens)
-        return (self._random.choices(self._ids, k=2) + self._ids[start : start + tokens])[:tokens]
+        super().__init__(Vocabulary.of(model).prose)
 
 
 def percentile(values: Sequence[float], percent: int) -> float | None:

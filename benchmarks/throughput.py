@@ -11,7 +11,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from benchmarks.harness import Prose, Reply, Server, make_parser, milliseconds, percentile, print_table, serve
+from benchmarks.harness import Names, Prose, Reply, Server, make_parser, milliseconds, percentile, print_table, serve
 
 
 @dataclass(frozen=True)
@@ -67,15 +67,12 @@ async def measure(name: str, prose: Prose, arguments: argparse.Namespace, flags:
 
 def main() -> None:
     parser = make_parser(__doc__)
-    parser.add_argument("--workloads", default=",".join(list(SHAPES)[:5]), help=f"all, or some of {','.join(SHAPES)}")
+    parser.add_argument("--workloads", action=Names, known=SHAPES, default=list(SHAPES)[:5])
     parser.add_argument("--temperature", type=float, default=0.0, help="above 0, sample with top-p 0.95")
     arguments, flags = parser.parse_known_args()
     flags = ["--no-speculation", *flags]
-    names = list(SHAPES) if arguments.workloads == "all" else arguments.workloads.split(",")
-    if unknown := [name for name in names if name not in SHAPES]:
-        parser.error(f"there is no workload {unknown[0]}: choose from {', '.join(SHAPES)}")
     prose = Prose(arguments.model)
-    rows = [asyncio.run(measure(name, prose, arguments, flags)) for name in names]
+    rows = [asyncio.run(measure(name, prose, arguments, flags)) for name in arguments.workloads]
     print(" ".join([arguments.model, *flags]) + f": the median of {arguments.rounds} rounds\n")
     print_table(rows)
 

@@ -5,7 +5,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks.harness import Reply, percentile
+import pytest
+
+from benchmarks.harness import Names, Reply, make_parser, percentile
 from tests.checkpoints.editing import edit_config
 
 
@@ -22,6 +24,15 @@ def test_throughput(tiny_llama):
     rows = table("throughput", "--model", tiny_llama, "--rounds", 1, "--workloads", "rag-cached", "--threads", 1)
     assert [row["workload"] for row in rows] == ["rag-cached"]
     assert float(rows[0]["peak memory, GB"]) > 0
+
+
+def test_workloads_take_commas_and_spaces():
+    parser = make_parser("")
+    parser.add_argument("--workloads", action=Names, known="abc")
+    for words in (["a,b", "c"], ["a", "b", "c"], ["a, b,c"], ["all"]):
+        assert parser.parse_args(["--workloads", *words]).workloads == ["a", "b", "c"]
+    with pytest.raises(SystemExit):
+        parser.parse_args(["--workloads", "a,d"])
 
 
 def test_steady_streams(tiny_llama, tmp_path):

@@ -1,6 +1,7 @@
 """Files of results: one JSON object, or several in a row."""
 
 import json
+import math
 import os
 import re
 from collections.abc import Iterator
@@ -35,7 +36,7 @@ def read_whole(path: str) -> str:
 
 def json_values(text: str, path: str) -> Iterator[tuple[int, Any]]:
     """Each value with the line that it begins on: JSON, JSON Lines, and indented values in a row."""
-    decoder, position, line = json.JSONDecoder(), 0, 1
+    decoder, position, line = json.JSONDecoder(parse_float=_finite, parse_constant=_finite), 0, 1
     while found := _VALUE.search(text, position):
         line += text.count("\n", position, found.start())
         try:
@@ -44,6 +45,12 @@ def json_values(text: str, path: str) -> Iterator[tuple[int, Any]]:
             raise StartupError(f"{path} is not valid JSON ({error}): mend it") from None
         yield line, value
         line += text.count("\n", found.start(), position)
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(value := float(text)):
+        raise ValueError(f"it has {text[:20]} for a number")
+    return value
 
 
 def read_results(path: str) -> list[dict[str, Any]]:

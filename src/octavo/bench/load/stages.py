@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -18,8 +18,8 @@ _KNEE_SHARE = 0.9
 class Stage:
     """One load: either a number of connections or a rate of Poisson arrivals."""
 
-    connections: int | None = None
-    request_rate: float | None = None
+    connections: Annotated[int, msgspec.Meta(gt=0)] | None = None
+    request_rate: Annotated[float, msgspec.Meta(gt=0)] | None = None
     completed: int
     failed: int
     duration: float
@@ -85,9 +85,12 @@ class Sweep:
 
     @property
     def knee(self) -> Stage | None:
-        """The fewest connections that get 90% of the peak. More load buys mostly latency."""
+        """The fewest connections that get 90% of the peak, if more were tried. More load buys mostly latency."""
         enough = _KNEE_SHARE * self.peak.request_throughput if self.peak else 0
-        return next((stage for stage in self._sound_connections() if stage.request_throughput >= enough), None)
+        knee = next((stage for stage in self._sound_connections() if stage.request_throughput >= enough), None)
+        return (
+            knee if knee and any((stage.connections or 0) > (knee.connections or 0) for stage in self.stages) else None
+        )
 
     @property
     def best(self) -> Stage | None:
@@ -108,6 +111,8 @@ class Sweep:
                 f"The knee is at {knee.load}, with {knee.output_throughput:,.0f} output tokens/s; "
                 f"the most seen was {peak.output_throughput:,.0f} ({peak.request_throughput:,.2f} requests/s)."
             )
+        elif peak:
+            lines.append(f"No knee was reached: {peak.load} got {peak.output_throughput:,.0f} output tokens/s.")
         if suggested := self.suggested_targets:
             alone = self.stages[0]
             lines.append(

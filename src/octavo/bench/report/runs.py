@@ -1,6 +1,5 @@
 """The part of the report about runs of `bench serve`, ours or vLLM's."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -42,9 +41,7 @@ class Run:
         except msgspec.ValidationError as error:
             raise StartupError(f"{path} is not a result of `bench serve` or `bench sweep` ({error})") from None
         numbers = {key: value for key, value in document.items() if type(value) in (int, float)}
-        return replace(
-            run, figures={key: value for key, value in numbers.items() if abs(value) < math.inf} | run.server
-        )
+        return replace(run, figures=numbers | run.server)
 
     @property
     def load(self) -> str:

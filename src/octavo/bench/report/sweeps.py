@@ -34,8 +34,9 @@ def sweep_section(sweeps: Sequence[Sweep]) -> Section:
 
 def _card(sweep: Sweep) -> Card:
     figures = [("requests/s within the targets", Cell(number(sweep.max_rate)) if sweep.max_rate else Cell("none"))]
-    if sweep.knee and sweep.peak:
+    if sweep.knee:
         figures.append(("connections at the knee", Cell(f"{sweep.knee.connections}")))
+    if sweep.peak:
         figures.append(("output tokens/s at most", Cell(f"{sweep.peak.output_throughput:,.0f}")))
     first = sweep.stages[0]
     lengths = f"{first.mean_input_tokens:,.0f} tokens in, {first.mean_output_tokens:,.0f} out"

@@ -1,0 +1,112 @@
+"""The sweep against a simulated server, whose knee and highest rate are known."""
+
+import asyncio
+import heapq
+import json
+
+import pytest
+
+from octavo.bench import load
+from octavo.bench.load import Record, Result, Sweep, Targets
+from octavo.bench.load.arrivals import schedule
+from octavo.core.errors import OctavoError, StartupError
+
+TOKENS = 11
+
+
+def simulate(count, settings, slots, first, gap, fails_above=10_000):
+    """Requests wait for one of `slots`, and then get their tokens at a fixed pace."""
+    due, free, users = schedule(settings, count), [0.0] * slots, [0.0] * (settings.max_concurrency or 0)
+    records = []
+    for index in range(count):
+        sent = due[index] if due else heapq.heappop(users)
+        start = max(sent, heapq.heappop(free))
+        arrivals = [start + first + token * gap for token in range(TOKENS)]
+        heapq.heappush(free, arrivals[-1]), heapq.heappush(users, arrivals[-1])
+        error = "503: full" * ((settings.max_concurrency or 0) > fails_above and index % 2)
+        records.append(Record(sent, sent, arrivals=arrivals, input_tokens=4, output_tokens=TOKENS, error=error))
+    return Result(records, 0, max(record.arrivals[-1] for record in records))
+
+
+@pytest.fixture
+def sweep(monkeypatch):
+    def run(targets=None, stop_after=1000, most=512, **server):
+        sent = []
+
+        async def run_load(endpoint, prompts, settings, **_):
+            sent.append([prompt.content for prompt in prompts])
+            result = simulate(len(prompts), settings, **server)
+            result.interrupted = len(sent) > stop_after
+            return result
+
+        monkeypatch.setattr("octavo.bench.load.sweep.run_load", run_load)
+        source = load.PromptSource(load.PromptSettings(input_len=12), load.Vocabulary(None))
+        settings = load.SweepSettings(max_concurrency=most)
+        found = asyncio.run(load.run_sweep(load.Endpoint(model="m"), source, targets, settings))
+        assert len({text for stage in sent for text in stage}) == sum(map(len, sent))  # or the cache would flatter
+        return found
+
+    return run
+
+
+@pytest.mark.parametrize("slots", [1, 8, 32])
+def test_it_finds_the_knee_and_a_rate_near_the_highest(sweep, slots):
+    server, targets = {"slots": slots, "first": 0.1, "gap": 0.04}, Targets(ttft_ms=400)
+    found = sweep(targets, **server)
+    assert found.knee.connections == slots and found.peak.request_throughput == pytest.approx(2 * slots)
+    assert found.max_rate == found.best.request_rate < 2 * slots and found.best.ttft_ms <= 400
+    faster = found.max_rate * 1.25
+    later = simulate(max(int(20 * faster), 20), load.LoadSettings(request_rate=faster), **server)
+    assert faster > 2 * slots or not later.meets(targets)
+
+
+def test_when_one_stream_misses_it_suggests_targets_that_can_be_met(sweep):
+    server = {"slots": 4, "first": 0.2, "gap": 0.09}
+    found = sweep(**server)
+    assert found.max_rate is None and found.suggested_targets == Targets(ttft_ms=1000, itl_ms=150)
+    assert "Even one stream misses" in found.verdict()[1] and "--itl-ms 150" in found.verdict()[1]
+    assert sweep(found.suggested_targets, **server).max_rate == found.best.request_rate
+
+
+def test_failures_end_the_climb_and_are_no_knee(sweep):
+    found = sweep(slots=64, first=0.1, gap=0.04, fails_above=4)
+    assert [stage.connections for stage in found.stages if stage.connections] == [1, 2, 4, 8]
+    assert found.knee.connections == 4 and found.verdict()[-1] == "Requests first failed at 8 connections: 503: full"
+
+
+def test_a_knee_out_of_reach_is_not_claimed(sweep):
+    found = sweep(slots=64, first=0.1, gap=0.04, most=6)
+    assert found.peak.connections == 6 and found.knee is None
+    assert "No knee" in found.verdict()[0] and "--max-concurrency" in found.warnings[0]
+
+
+def test_an_interrupted_sweep_keeps_its_stages(sweep):
+    found = sweep(slots=8, first=0.1, gap=0.04, stop_after=3)
+    assert found.interrupted and len(found.stages) == 2 and found.max_rate is found.knee is None
+
+
+def test_a_server_that_refuses_everything_is_an_error(monkeypatch):
+    async def run_load(*_, **__):
+        return Result([Record(error="400: too long")], 0, 1)
+
+    monkeypatch.setattr("octavo.bench.load.sweep.run_load", run_load)
+    source = load.PromptSource(load.PromptSettings(input_len=4), load.Vocabulary(None))
+    with pytest.raises(OctavoError, match="400: too long"):
+        asyncio.run(load.run_sweep(load.Endpoint(model="m"), source))
+
+
+def test_the_file_reads_back_and_is_checked(sweep, tmp_path):
+    found, path = sweep(slots=2, first=0.1, gap=0.04), tmp_path / "sweep.json"
+    load.write_result(path, document := found.to_json())
+    assert Sweep.read(str(path)) == found and document["max_rate"] == found.max_rate
+    damage = [
+        ({"format_version": 2}, "version 2"),
+        ({"format": "x"}, "not a sweep"),
+        ({"stages": [{}]}, "damaged"),
+        ({"stages": [document["stages"][0] | {"connections": -1}]}, "damaged"),
+        ({"stages": [document["stages"][0] | {"itl_ms": float("nan")}]}, "NaN"),
+    ]
+    for change, complaint in damage:
+        path.write_text(json.dumps(document | change))
+        with pytest.raises(StartupError, match=complaint):
+            Sweep.read(str(path))
