@@ -74,6 +74,8 @@ def test_the_openapi_document_is_true_of_the_server(tiny_llama):
         assert {*examples, "/ping", "/load"} < set(document["paths"])
         for path, operations in document["paths"].items():
             for method, operation in operations.items():
+                if path not in {*examples, *elsewhere} and (method != "get" or "{" in path or "/admin/" in path):
+                    continue  # the tests of the gateway and of the other dialects call these
                 body, responses = (examples | elsewhere).get(path), operation["responses"]
                 keyless = server.http.request(method, path, json=body)
                 assert keyless.status_code == (401 if "security" in operation else 200)

@@ -1,61 +1,59 @@
-"""The routes."""
+"""The routes of a server or a gateway, and the layers around them."""
 
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 
 import msgspec
 from starlette.applications import Starlette
 from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from octavo import __version__
-from octavo.api import absent, adapters, openai, openapi, tokens
-from octavo.api.auth import KeyGuard
-from octavo.api.errors import ERROR_KINDS, answer_error
-from octavo.api.service import Service
+from octavo.api import absent, openapi, operations
+from octavo.api.auth import Guard, roles_for
+from octavo.api.dialect import JSON, Dialect, Endpoint, Plain
+from octavo.api.dialects import DIALECTS
+from octavo.api.errors import ERROR_KINDS, answer_error, openai_error
+from octavo.api.front import Front
 from octavo.api.traffic import HttpMetrics, Traffic
 from octavo.observe.metrics import Metrics
 
 
-def create_app(service: Service) -> ASGIApp:
-    settings, http_metrics = service.settings, HttpMetrics()
+class _Asgi:
+    """Starlette takes a plain function for one that answers a `Request`."""
 
-    async def health(request: Request) -> Response:
-        service.ready_model()
-        return Response()
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
 
-    async def load(request: Request) -> Response:
-        return JSONResponse({"server_load": service.model.dispatcher.load if service.model else 0})
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._app(scope, receive, send)
 
-    async def metrics(request: Request) -> Response:
-        engine = service.model.metrics.render() if service.model else b""
-        return Response(engine + service.counters.render() + http_metrics.render(), media_type=Metrics.content_type)
 
-    async def version(request: Request) -> Response:
-        return JSONResponse({"version": __version__})
+def create_app(front: Front, app_for: Callable[[Dialect, Endpoint], ASGIApp], more: Sequence[Plain] = ()) -> ASGIApp:
+    """`app_for` makes what answers an endpoint of a dialect."""
+    http_metrics = HttpMetrics()
+
+    async def metrics(front: Front, request: Request) -> Response:
+        return Response(await front.metrics() + http_metrics.render(), media_type=Metrics.content_type)
 
     @cache
     def description() -> bytes:
-        return msgspec.json.encode(openapi.document(routes, keyed=bool(settings.api_key)))
+        endpoints = [*(endpoint for _, endpoint in spoken), *own]
+        return msgspec.json.encode(openapi.document(endpoints, lambda path: bool(roles_for(path, front.gate.tenants))))
 
-    async def describe(request: Request) -> Response:
-        return Response(description(), media_type="application/json")
+    async def describe(front: Front, request: Request) -> Response:
+        return Response(description(), media_type=JSON)
 
-    routes = [
-        *openai.routes(service),
-        *tokens.routes(service),
-        *adapters.routes(service),
-        Route("/health", health),
-        Route("/ping", health, methods=["GET", "POST"]),
-        Route("/load", load),
-        Route("/metrics", metrics),
-        Route("/version", version),
-        Route("/openapi.json", describe),
+    spoken = [(dialect, endpoint) for dialect in DIALECTS for endpoint in dialect.endpoints]
+    own = [
+        *operations.ENDPOINTS,
+        *more,
+        Plain(path="/metrics", summary="Prometheus metrics", answers={"text/plain": str}, handle=metrics),
+        Plain(path="/openapi.json", summary="This document", handle=describe),
     ]
-    app: ASGIApp = Starlette(
-        routes=routes + absent.routes(), exception_handlers=dict.fromkeys(ERROR_KINDS, answer_error)
-    )
-    if settings.api_key:
-        app = KeyGuard(app, settings.api_key)
-    return Traffic(app, http_metrics, {route.path for route in routes}, id_headers=settings.enable_request_id_headers)
+    routes = [Route(each.path, _Asgi(app_for(dialect, each)), methods=each.methods) for dialect, each in spoken]
+    routes += [Route(each.path, partial(each.handle, front), methods=each.methods) for each in own]
+    app = Starlette(routes=routes + absent.routes(), exception_handlers=dict.fromkeys(ERROR_KINDS, answer_error))
+    shapes = {each.path: openai_error for each in own} | {each.path: dialect.error for dialect, each in spoken}
+    return Traffic(Guard(app, front), http_metrics, shapes, id_headers=front.settings.enable_request_id_headers)

@@ -1,33 +1,98 @@
-"""The API key. It guards every path that is not listed as open, so a new route cannot forget it."""
+"""Keys and roles. They guard every path that is not listed as open, so a new route cannot forget them."""
 
-import hashlib
-import hmac
-from collections.abc import Sequence
+import json
 
-from starlette.types import ASGIApp, Receive, Scope, Send
+import msgspec
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from octavo.api import wire
 from octavo.api.errors import HttpError
+from octavo.api.front import Front
 from octavo.api.traffic import route_path
+from octavo.gateway.tenants import DEFAULT, Tenant, Tenants
 
-OPEN_PATHS = frozenset({"/health", "/ping", "/load", "/metrics", "/version", "/openapi.json"})
+OPEN_PATHS = frozenset({"/health", "/ready", "/ping", "/load", "/version", "/openapi.json", "/dashboard"})
+_STATIC = "/dashboard/static/"
+_ADAPTER_PATHS = frozenset({"/v1/load_lora_adapter", "/v1/unload_lora_adapter"})
+_TENANT, _TERMS = "octavo.tenant", "octavo.terms"
 
 
-class KeyGuard:
-    def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
+def tenant_of(scope: Scope) -> Tenant:
+    tenant: Tenant = scope.get(_TENANT, DEFAULT)
+    return tenant
+
+
+def terms_of(scope: Scope) -> wire.Terms | None:
+    """A gateway's, if the request comes from one."""
+    return scope.get(_TERMS)
+
+
+def roles_for(path: str, tenants: Tenants) -> tuple[str, ...] | None:
+    """None if the path needs no key."""
+    if path in OPEN_PATHS or path.startswith(_STATIC) or (path == "/metrics" and not tenants.from_file):
+        return None
+    if path.startswith("/admin/") or (path in _ADAPTER_PATHS and (tenants.from_file or tenants.have_admin)):
+        return ("admin",)
+    if tenants.from_file and (path == "/metrics" or path.startswith("/dashboard/")):
+        return ("metrics", "admin")
+    return ("client", "admin") if tenants.need_keys else None
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, front: Front) -> None:
         self._app = app
-        # Digests are compared, so that not even a key's length shows in the time taken.
-        self._digests = [hashlib.sha256(key.strip().encode()).digest() for key in keys]
+        self._tenants = front.gate.tenants
+        self._is_replica = front.is_replica
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "lifespan" and route_path(scope) not in OPEN_PATHS and not self._has_key(scope):
-            refusal = HttpError(401, "a valid API key is needed: send the header `Authorization: Bearer KEY`")
-            await refusal.response()(scope, receive, send)
-        else:
-            await self._app(scope, receive, send)
+        if scope["type"] == "http":
+            headers = dict(reversed(scope["headers"]))
+            try:
+                tenant = scope[_TENANT] = self._identify(route_path(scope), headers)
+                if (terms := headers.get(wire.TERMS_HEADER.encode())) and self._is_replica:
+                    scope[_TERMS] = self._read_terms(terms, tenant)
+                    scope[_TENANT], send = scope[_TERMS].as_tenant(), _announcing(send)
+            except HttpError as refusal:
+                return await refusal.response(scope)(scope, receive, send)
+        await self._app(scope, receive, send)
 
-    def _has_key(self, scope: Scope) -> bool:
-        header = next((value for name, value in scope["headers"] if name == b"authorization"), b"")
-        scheme, _, key = header.partition(b" ")
-        digest = hashlib.sha256(key.strip()).digest()
-        matches = [hmac.compare_digest(digest, known) for known in self._digests]
-        return scheme.lower() == b"bearer" and any(matches)
+    def _identify(self, path: str, headers: dict[bytes, bytes]) -> Tenant:
+        tenants = self._tenants
+        if tenants.from_file:
+            tenants.refresh()
+        scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
+        keys = filter(None, (bearer if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key")))
+        tenant, roles = next(filter(None, map(tenants.find, keys)), None), roles_for(path, tenants)
+        if roles is None:
+            return tenant or DEFAULT
+        if roles == ("admin",) and not tenants.have_admin:
+            raise HttpError(404, "this route is off: it needs --admin-key, or a tenant with `role: admin`")
+        if tenant is None:
+            raise HttpError(401, "a valid API key is needed: send the header `Authorization: Bearer KEY`")
+        if tenant.role not in roles:
+            raise HttpError(403, f"this key has the role {tenant.role}: use one with the role {' or '.join(roles)}")
+        return tenant
+
+    def _read_terms(self, header: bytes, sender: Tenant) -> wire.Terms:
+        if self._tenants.from_file and sender.role != "admin":
+            raise HttpError(403, "this server has tenants of its own: give the gateway an admin's --upstream-api-key")
+        try:
+            terms = msgspec.json.decode(header, type=wire.Terms)
+        except ValueError as error:
+            raise HttpError(400, f"the header {wire.TERMS_HEADER} is not valid ({error}): leave it out") from None
+        if terms.version != wire.VERSION:
+            raise HttpError(400, f"this replica speaks version {wire.VERSION} to gateways: upgrade the older side")
+        return terms
+
+
+def terms_header(terms: wire.Terms) -> str:
+    return json.dumps(msgspec.to_builtins(terms), separators=(",", ":"))  # in ASCII, whatever a tenant's name
+
+
+def _announcing(send: Send) -> Send:
+    async def with_version(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            message["headers"] = [*message["headers"], (wire.VERSION_HEADER.encode(), b"%d" % wire.VERSION)]
+        await send(message)
+
+    return with_version

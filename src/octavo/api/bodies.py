@@ -1,5 +1,6 @@
 """Reads JSON request bodies, within limits."""
 
+import asyncio
 import json
 import logging
 import re
@@ -18,13 +19,16 @@ MAX_NESTING = 64
 MAX_VALUES = 4_000_000
 MAX_COUNTED_BYTES = 8 << 20
 
+BYTES_ON_THE_LOOP = 16 << 10  # smaller work costs less than the trip to another thread
+
 _MOST_NAMES_LOGGED = 256
 _Body = TypeVar("_Body", bound=msgspec.Struct)
 
 
-async def read_body(request: Request, limit: int) -> bytes:
+async def read_body(request: Request, limit: int, needs_json_type: bool = True) -> bytes:
     # Besides, a web page cannot send this type to a server on its visitor's machine without asking first.
-    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+    is_json = request.headers.get("content-type", "").partition(";")[0].strip().lower() == "application/json"
+    if not is_json and (needs_json_type or "origin" in request.headers):
         raise InvalidRequestError("the body must be JSON, sent with the header `Content-Type: application/json`")
     size, parts = int(request.headers.get("content-length", 0)), []
     if size <= limit:
@@ -41,10 +45,14 @@ async def read_body(request: Request, limit: int) -> bytes:
     return b"".join(parts)
 
 
-def require_countable(body: bytes) -> None:
+def require_countable(size: int) -> None:
     """For a text that the context does not bound, since tokenizing takes many times its size in memory."""
-    if len(body) > MAX_COUNTED_BYTES:
+    if size > MAX_COUNTED_BYTES:
         raise HttpError(413, f"a body to tokenize or truncate takes at most {MAX_COUNTED_BYTES} bytes: send less")
+
+
+async def read_fields(body: bytes) -> dict[str, Any]:
+    return parse_object(body) if len(body) <= BYTES_ON_THE_LOOP else await asyncio.to_thread(parse_object, body)
 
 
 def parse_object(body: bytes) -> dict[str, Any]:

@@ -10,9 +10,6 @@ class FrontCounters:
 
     def __init__(self, model_name: str) -> None:
         self._registry = registry = CollectorRegistry()
-        text, labels = "Requests refused because the queue was full.", ("model_name", "reason")
-        rejections = Counter("vllm:admission_rejections", text, labels, registry=registry)
-        self._rejections = rejections.labels(model_name, "max_num_queued_reqs")
         text = "Answers that were searched for tool calls."
         parsed = Counter(
             "vllm:tool_call_parser_invocations",
@@ -29,9 +26,6 @@ class FrontCounters:
             )
             for streaming, found in product((False, True), repeat=2)
         }
-
-    def count_rejection(self) -> None:
-        self._rejections.inc()
 
     def count_parsed_answer(self, *, streaming: bool, has_calls: bool) -> None:
         self._parsed[streaming, has_calls].inc()

@@ -6,13 +6,13 @@ import ssl
 from typing import TYPE_CHECKING, NoReturn
 
 from octavo.core.errors import StartupError
-from octavo.core.server_settings import ServerSettings
+from octavo.core.server_settings import FrontSettings
 
 if TYPE_CHECKING:
     from starlette.types import ASGIApp, Receive, Scope, Send
 
 
-def tls_context(settings: ServerSettings) -> ssl.SSLContext | None:
+def tls_context(settings: FrontSettings) -> ssl.SSLContext | None:
     if not settings.ssl_certfile:
         return None
 
@@ -37,7 +37,7 @@ def tls_context(settings: ServerSettings) -> ssl.SSLContext | None:
     return context
 
 
-def at_the_edge(app: ASGIApp, settings: ServerSettings) -> ASGIApp:
+def at_the_edge(app: ASGIApp, settings: FrontSettings) -> ASGIApp:
     """CORS is outside the key's guard, since a browser's preflight request carries no key."""
     if prefix := (settings.root_path or "").strip("/"):
         app = _under_prefix(app, f"/{prefix}")
@@ -49,6 +49,7 @@ def at_the_edge(app: ASGIApp, settings: ServerSettings) -> ASGIApp:
             allow_origins=[origin.rstrip("/") for origin in settings.allowed_origins],
             allow_methods=[method.upper() for method in settings.allowed_methods],
             allow_headers=settings.allowed_headers,
+            expose_headers=["*"],
             allow_credentials=settings.allow_credentials,
         )
     return app

@@ -1,55 +1,82 @@
-"""Every refusal and failure, in the shape of OpenAI's errors."""
+"""Every refusal and failure. Each dialect has its own shape for them, and OpenAI's is the default."""
 
 import json
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.types import Scope
 
 from octavo.core.errors import EngineError, InvalidRequestError
+from octavo.gateway.refusal import Refusal
+
+ERROR_SHAPE = "octavo.error_shape"  # in a request's scope
 
 _TYPES = {
     400: "BadRequestError",
     401: "AuthenticationError",
+    403: "PermissionDeniedError",
     404: "NotFoundError",
     405: "MethodNotAllowedError",
     413: "RequestTooLargeError",
+    429: "RateLimitError",
     500: "InternalServerError",
     501: "NotImplementedError",
+    502: "BadGatewayError",
     503: "ServiceUnavailableError",
+    504: "TimeoutError",
 }
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
+_HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
 
 
 class HttpError(Exception):
-    def __init__(self, status: int, message: str, param: str | None = None) -> None:
+    def __init__(
+        self, status: int, message: str, param: str | None = None, headers: Mapping[str, str] | None = None
+    ) -> None:
         super().__init__(message)
         self.status = status
         self.param = param
+        self.headers = _HEADERS.get(status, {}) | {name.lower(): value for name, value in (headers or {}).items()}
 
-    def body(self) -> bytes:
-        kind = _TYPES.get(self.status, "Error")
-        error = {"message": str(self), "type": kind, "param": self.param, "code": self.status}
-        # ASCII, since a message may quote a caller's text, which need not be valid Unicode.
-        return json.dumps({"error": error}, separators=(",", ":")).encode()
+    def response(self, scope: Scope) -> Response:
+        shape: ErrorShape = scope.get(ERROR_SHAPE, openai_error)
+        return Response(ascii_json(shape(self)), self.status, self.headers, "application/json")
 
-    def response(self) -> Response:
-        return Response(self.body(), self.status, _HEADERS.get(self.status), "application/json")
+
+ErrorShape = Callable[[HttpError], dict[str, Any]]
+
+
+def openai_error(error: HttpError) -> dict[str, Any]:
+    kind = _TYPES.get(error.status, "Error")
+    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.status}}
+
+
+def ascii_json(content: object) -> bytes:
+    """For errors, since a message may quote a caller's text, which need not be valid Unicode."""
+    return json.dumps(content, separators=(",", ":")).encode()
+
+
+def http_error(error: BaseException) -> HttpError:
+    match error:
+        case HttpError():
+            return error
+        case Refusal():
+            return HttpError(error.status, str(error), headers=error.headers)
+        case InvalidRequestError():
+            return HttpError(400, str(error), error.param)
+        case EngineError():
+            return HttpError(503, str(error))
+    return HttpError(500, "the server failed on this request; its log has the details")
 
 
 async def answer_error(request: Request, error: Exception) -> Response:
-    match error:
-        case HttpError():
-            return error.response()
-        case InvalidRequestError():
-            return HttpError(400, str(error), error.param).response()
-        case EngineError():
-            return HttpError(503, str(error)).response()
-        case HTTPException():
-            response = HttpError(error.status_code, f"{request.method} {request.url.path}: {error.detail}").response()
-            response.headers.update(error.headers or {})
-            return response
-    return HttpError(500, "the server failed on this request; its log has the details").response()
+    if isinstance(error, HTTPException):
+        message = f"{request.method} {request.url.path}: {error.detail}"
+        error = HttpError(error.status_code, message, headers=error.headers)
+    return http_error(error).response(request.scope)
 
 
-ERROR_KINDS = (HttpError, InvalidRequestError, EngineError, HTTPException, Exception)
+FORESEEN = (HttpError, Refusal, InvalidRequestError, EngineError)
+ERROR_KINDS = (*FORESEEN, HTTPException, Exception)

@@ -1,162 +1,161 @@
-"""One generating request, from its body to its last byte. A dialect supplies only the words."""
+"""One generating request in a server, from its body to its last byte. A dialect supplies only the words."""
 
 import asyncio
-import re
+import math
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Protocol
+from functools import partial
 
+import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from octavo.api.bodies import read_body
-from octavo.api.errors import HttpError
+from octavo.api import wire
+from octavo.api.auth import terms_of
+from octavo.api.bodies import read_body, read_fields
+from octavo.api.call import Call, open_call
+from octavo.api.dialect import JSON, Asking, Dialect, Endpoint, Generating, Plain, Reply
+from octavo.api.errors import FORESEEN, HttpError
+from octavo.api.framing import Frames
+from octavo.api.lengths import CAP_HEADER, cap_length
+from octavo.api.passage import Stream, note_failure, passage, ticket_for, watch_for_disconnect
+from octavo.api.preparing import bind, demand_of, prepare
+from octavo.api.running import Running
 from octavo.api.service import Service
-from octavo.api.traffic import direct_send
-from octavo.core.errors import InvalidRequestError
+from octavo.core.errors import EngineError
 from octavo.engine.choice import Choice
-from octavo.engine.dispatch import Dispatcher, Generation
-from octavo.engine.intake import Intake
 
-# Smaller work costs less than the trip to another thread.
-_BODY_BYTES_ON_THE_LOOP = 16 << 10
 _SCORES_ON_THE_LOOP = 1024
-# Fields that compile a grammar or a template, however small the body. An escaped letter, or UTF-16, could
-# spell any of them.
-_SLOW_FIELDS = re.compile(
-    rb'"(?:tools"|response_format"|structured_outputs"|guided_|chat_template"|bad_words")|\\u00[5-7]|\x00'
-)
-# These threads mostly wait for a grammar, which can take seconds. In asyncio's small pool they would starve the rest.
-_WAITING_ROOM = ThreadPoolExecutor(32, "octavo-grammar")
-_BODY_BYTES_THAT_MAY_WAIT = 2 << 20  # larger ones take too much memory to be read by so many threads
-
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
 
 
-class Reply(Protocol):
-    choices: list[Choice]
-    streaming: bool
-    stream_interval: int
+def local_app(service: Service, dialect: Dialect, endpoint: Endpoint) -> ASGIApp:
+    if isinstance(endpoint, Generating):
+        return partial(_generate, service, dialect, endpoint)
 
-    def whole(self) -> bytes:
-        """The JSON body, once every choice has finished."""
-
-    def chunk(self, choice: Choice) -> bytes:
-        """The events for what is new in a choice."""
-
-    def ending(self, failure: HttpError | None) -> bytes:
-        """The events that close the stream."""
-
-
-# Takes the service, the body, the caller's label for the request and the time of arrival. May run on any thread.
-Prepare = Callable[[Service, bytes, str | None, float], Reply]
-
-
-class Exchange:
-    """An ASGI endpoint. Streams go straight to the server's `send`: one wake-up and one write for each step."""
-
-    def __init__(self, service: Service, prepare: Prepare) -> None:
-        self._service = service
-        self._prepare = prepare
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def answer(scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
-        reply = await self._read(request)
-        if (priority := request.headers.get("x-vllm-priority")) is not None:
-            _set_priority(self._service.ready_model().intake, reply.choices, priority)
-        generation = Generation(reply.choices, streaming=reply.streaming)
-        dispatcher = self._service.start(generation)
-        watcher = asyncio.create_task(_abort_on_disconnect(receive, dispatcher, generation))
+        if isinstance(endpoint, Plain):
+            response = await endpoint.handle(service, request)
+        else:
+            assert isinstance(endpoint, Asking)
+            response = await _ask(service, dialect, endpoint, request)
+        await response(scope, receive, send)
+
+    return answer
+
+
+async def _ask(service: Service, dialect: Dialect, endpoint: Asking, request: Request) -> Response:
+    service.check_ready()
+    ticket, body = (
+        ticket_for(request),
+        await read_body(request, service.settings.max_body_bytes, dialect.needs_json_type),
+    )
+    ticket.fields = await read_fields(body)
+    call = await open_call(service, ticket, len(body), int(time.time()))
+    try:
+        return Response(await asyncio.to_thread(lambda: msgspec.json.encode(endpoint.answer(call))), media_type=JSON)
+    finally:
+        call.entry.release()
+
+
+async def _generate(
+    service: Service, dialect: Dialect, endpoint: Generating, scope: Scope, receive: Receive, send: Send
+) -> None:
+    request, terms = Request(scope, receive), terms_of(scope)
+    async with passage(service, request) as ticket:
+        resumed = min(terms.history, service.settings.max_body_bytes) if terms else 0
+        body = await read_body(request, service.settings.max_body_bytes + resumed, dialect.needs_json_type)
+        history, body = body[:resumed], body[resumed:]
+        ticket.fields = await read_fields(body)
+        if (cap := service.gate.cap_for(ticket)) and cap_length(ticket.fields, cap):
+            ticket.headers[CAP_HEADER] = str(cap)
+        call = await open_call(service, ticket, len(body), terms.created if terms else int(time.time()))
+        watcher = watch_for_disconnect(receive, ticket)
         try:
-            if reply.streaming:
-                await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-                await _Stream(direct_send(scope), self._service.settings.sse_keep_alive_interval).run(reply, generation)
-            else:
-                await Response(await _whole(reply, generation), media_type="application/json")(scope, receive, send)
+            reply = await prepare(call, dialect, endpoint, request.headers, history)
+            exchange = _Exchange(call, dialect, reply, terms, scope, send)
+            last = await exchange.run()
         finally:
             watcher.cancel()
-            dispatcher.abort(generation)
-
-    async def _read(self, request: Request) -> Reply:
-        arrival = time.monotonic()
-        self._service.require_room(1)
-        body = await read_body(request, self._service.settings.max_body_bytes)
-        arguments = (self._service, body, request.headers.get("x-request-id"), arrival)
-        if len(body) > _BODY_BYTES_THAT_MAY_WAIT:
-            return await asyncio.to_thread(self._prepare, *arguments)
-        if _SLOW_FIELDS.search(body):
-            return await asyncio.get_running_loop().run_in_executor(_WAITING_ROOM, self._prepare, *arguments)
-        if len(body) > _BODY_BYTES_ON_THE_LOOP:
-            return await asyncio.to_thread(self._prepare, *arguments)
-        return self._prepare(*arguments)
+            call.entry.release()
+    if exchange.stream:
+        await exchange.stream.end(last)
+    else:
+        await Response(last, headers=ticket.headers, media_type=JSON)(scope, receive, send)
 
 
-def _set_priority(intake: Intake, choices: list[Choice], header: str) -> None:
-    """A proxy sets the header, so it wins over the body."""
-    if not re.fullmatch(r"[-+]?[0-9]{1,19}", header):
-        raise InvalidRequestError("the priority in the header X-Vllm-Priority must be an integer", "priority")
-    intake.prioritize(choices, int(header))
+class _Exchange:
+    """A stream costs one wake-up and one write for each step."""
 
+    def __init__(
+        self, call: Call, dialect: Dialect, reply: Reply, terms: wire.Terms | None, scope: Scope, send: Send
+    ) -> None:
+        self._call, self._ticket, self._reply, self._terms = call, call.ticket, reply, terms
+        self._frames = Frames(reply) if terms else None
+        self.stream = None
+        if terms:
+            self.stream = Stream(scope, send, call.ticket, wire.FRAMES)
+        elif reply.streaming:
+            self.stream = Stream(scope, send, call.ticket, dialect.stream_type)
+            self.stream.keep_alive(call.service.settings.sse_keep_alive_interval, dialect.keep_alive)
 
-async def _abort_on_disconnect(receive: Receive, dispatcher: Dispatcher, generation: Generation) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-    dispatcher.abort(generation, "the client disconnected")
-
-
-class _Stream:
-    """The body of a streamed response, never silent for longer than `keep_alive` seconds, lest a proxy close it."""
-
-    def __init__(self, send: Send, keep_alive: float) -> None:
-        self._send = send
-        self._keep_alive = keep_alive
-        self._written = True
-
-    async def run(self, reply: Reply, generation: Generation) -> None:
-        send, interval = self._send, reply.stream_interval
-        keeper = asyncio.create_task(self._fill_silences()) if self._keep_alive else None
+    async def run(self) -> bytes:
+        """The last bytes of the response. A failure is raised, unless the stream has opened."""
+        ticket, stream, failure = self._ticket, self.stream, None
         try:
-            while True:
-                changed = await generation.changes()
-                if generation.error:
-                    body = reply.ending(HttpError(500, generation.error))
-                    break
-                if interval > 1:
-                    changed = {choice: None for choice in changed if choice.is_due(interval)}
-                body = b"".join(map(reply.chunk, changed))
-                if not generation.unfinished:
-                    body += reply.ending(None)
-                    break
-                if body:
-                    self._written = True
-                    await send({"type": "http.response.body", "body": body, "more_body": True})
+            await self._call.service.gate.admit(ticket, demand_of(self._call, self._reply.choices))
+            bind(ticket, self._reply.choices, self._terms)
+            with Running(self._call, self._reply.choices, streaming=stream is not None) as running:
+                last = await (self._follow(running, stream) if stream else running.finished())
+        except FORESEEN as error:
+            if not (stream and stream.opened):
+                raise
+            last, failure = b"", note_failure(ticket, error)
         finally:
-            if keeper:
-                keeper.cancel()
-        await send({"type": "http.response.body", "body": body})
+            if stream:
+                stream.stop()
+        payload = await self._ending(failure)
+        if self._frames:
+            return (last or b"") + self._frames.ending(ticket, failure, self._is_movable(failure), payload)
+        return (last or b"") + payload
 
-    async def _fill_silences(self) -> None:
-        """Looks twice in each interval, so that a token has no timer to reset."""
+    async def _follow(self, running: Running, stream: Stream) -> bytes:
+        """Write chunks as they come, except for the last, which go out with the ending."""
+        ticket, interval = self._ticket, self._reply.stream_interval
+        chunk, generation = (self._frames or self._reply).chunk, running.generation
+        if self._frames:
+            cap = ticket.headers.get(CAP_HEADER)
+            await stream.write(self._frames.opening(ticket, int(cap) if cap else None))
+        elif ticket.start_by == ticket.first_token_by == math.inf:  # nothing can refuse it any more
+            await stream.open()
         while True:
-            self._written = False
-            await asyncio.sleep(self._keep_alive / 2)
-            if not self._written:
-                await self._send({"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True})
+            changed = await generation.changes()
+            if generation.error:
+                raise running.failure()
+            if interval > 1:
+                changed = {choice: None for choice in changed if choice.is_due(interval)}
+            body = b"".join(map(chunk, changed))
+            if not generation.unfinished:
+                return body
+            if body:
+                await stream.write(body)
 
+    async def _ending(self, failure: HttpError | None) -> bytes:
+        reply = self._reply
+        if reply.streaming:
+            return reply.ending(failure)
+        if failure:
+            return b""
+        if sum(map(_scores, reply.choices)) <= _SCORES_ON_THE_LOOP:
+            return reply.whole()
+        return await asyncio.to_thread(reply.whole)
 
-async def _whole(reply: Reply, generation: Generation) -> bytes:
-    await generation.changes()
-    if generation.error:
-        raise HttpError(500, generation.error)
-    if sum(map(_scores, reply.choices)) <= _SCORES_ON_THE_LOOP:
-        return reply.whole()
-    return await asyncio.to_thread(reply.whole)
+    def _is_movable(self, failure: HttpError | None) -> bool:
+        try:
+            self._call.model.check_health()
+        except EngineError:
+            return failure is not None
+        return failure is not None and failure.status == 503
 
 
 def _scores(choice: Choice) -> int:

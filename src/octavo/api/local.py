@@ -4,12 +4,13 @@ import asyncio
 import logging
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 
 from starlette.types import Message
 
 from octavo.api.app import create_app
-from octavo.api.server import resolve, start_engine
-from octavo.api.service import Service
+from octavo.api.exchange import local_app
+from octavo.api.server import resolve, service_for, start_engine
 from octavo.core.server_settings import ServerSettings
 from octavo.core.settings import EngineSettings
 from octavo.engine.startup import load_model
@@ -21,11 +22,11 @@ class LocalApi:
     """Loads the model, which stays until `resources` is closed."""
 
     def __init__(self, engine_settings: EngineSettings, settings: ServerSettings, resources: ExitStack) -> None:
-        settings = replace(resolve(settings, engine_settings), api_key=())
+        settings = replace(resolve(settings, engine_settings), api_key=(), tenants=None, redis=None)
         intake, executor = load_model(engine_settings)
-        service = Service(engine_settings.model, settings)
-        service.model, self._bridge = start_engine(intake, executor, engine_settings, settings, resources)
-        self._app = create_app(service)
+        service = service_for(engine_settings, settings)
+        service.catalog.entries[0].loaded, self._bridge = start_engine(intake, executor, service, resources)
+        self._app = create_app(service, partial(local_app, service))
         self.sequences = executor.capacity.sequences
         self.check_health = self._bridge.check_health
 

@@ -2,13 +2,16 @@
 
 import secrets
 import time
-from collections.abc import Collection
+from collections.abc import Mapping
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Summary, generate_latest
+from starlette.routing import compile_path
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from octavo.api.errors import ERROR_SHAPE, ErrorShape
+
 _SEND = "octavo.send"
-_PROBES = frozenset({"/health", "/ping", "/load", "/metrics", "/version"})
+_PROBES = frozenset({"/health", "/ready", "/ping", "/load", "/metrics", "/version"})
 _METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"})
 _FINE_EDGES = (0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1, 1.5, 2, 2.5, 3, 3.5, 4, 4.5, 5, 7.5, 10, 30, 60)
 
@@ -50,18 +53,25 @@ class HttpMetrics:
 
 
 class Traffic:
-    """The outermost layer. Labels come only from `paths` and the standard methods, so callers cannot add series."""
+    """The outermost layer. Labels come only from routes and the standard methods, so callers cannot add series."""
 
-    def __init__(self, app: ASGIApp, metrics: HttpMetrics, paths: Collection[str], *, id_headers: bool) -> None:
+    def __init__(
+        self, app: ASGIApp, metrics: HttpMetrics, shapes: Mapping[str, ErrorShape], *, id_headers: bool
+    ) -> None:
+        """`shapes` has the path of every route."""
         self._app = app
         self._metrics = metrics
-        self._paths = paths
+        self._shapes = shapes
+        self._patterns = [(compile_path(path)[0], path) for path in shapes if "{" in path]
         self._id_headers = id_headers
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         began, status, path, headers = time.monotonic(), 500, route_path(scope), dict(scope["headers"])
+        handler = path if path in self._shapes else self._route_of(path)
+        if handler in self._shapes:
+            scope[ERROR_SHAPE] = self._shapes[handler]
         label = headers.get(b"x-request-id")
         if self._id_headers and not label:
             label = secrets.token_hex(8).encode()
@@ -79,7 +89,9 @@ class Traffic:
             await self._app(scope, receive, noting_start)
         finally:
             if path not in _PROBES:
-                handler = path if path in self._paths else "none"
                 method = scope["method"] if scope["method"] in _METHODS else "other"
                 size = int(headers.get(b"content-length", 0))
                 self._metrics.count(handler, method, status, size, time.monotonic() - began)
+
+    def _route_of(self, path: str) -> str:
+        return next((route for pattern, route in self._patterns if pattern.match(path)), "none")

@@ -26,7 +26,7 @@ def run(given: Given) -> None:
 
 
 def _dry_run(given: Given) -> None:
-    from octavo.api.adapters import load_modules
+    from octavo.api.openai.adapters import load_modules
     from octavo.api.edge import tls_context
     from octavo.api.server import resolve
     from octavo.engine.preflight import preflight

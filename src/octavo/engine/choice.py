@@ -37,6 +37,7 @@ class Choice:
         "prompt",
         "prompt_logprobs",
         "request",
+        "scheduled",
         "stop_reason",
         "token_ids",
         "vector",
@@ -54,6 +55,7 @@ class Choice:
         self.vector: Floats | None = None  # a pooling model's answer
         self.lora_request: LoRARequest | None = None  # as a Python caller gave it
         self.cached_tokens = 0
+        self.scheduled: float | None = None  # when it left the queue
         self.first_token_time = 0.0
         self.finish_reason: FinishReason | None = None
         self.stop_reason: str | int | None = None  # the stop string, or a stop id other than the tokenizer's EOS
@@ -92,6 +94,7 @@ class Choice:
         """Add the event's tokens, as far as the one that ends the answer."""
         if not self.token_ids:
             self.cached_tokens, self.first_token_time = event.cached_tokens, time.monotonic()
+            self.scheduled = event.scheduled
         if event.prompt_logprobs:
             self.prompt_logprobs = event.prompt_logprobs
         for token in event.token_ids:

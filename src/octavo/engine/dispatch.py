@@ -1,9 +1,11 @@
 """Sends choices to a token-level engine, and hands each step's events to the choices that they belong to."""
 
 import asyncio
+import math
+from collections.abc import Callable
 from typing import Protocol
 
-from octavo.core.events import Event, FinishReason
+from octavo.core.events import EXPIRED, TOO_LATE, Event, FinishReason
 from octavo.core.request import Request
 from octavo.engine.choice import Choice
 
@@ -19,12 +21,14 @@ class TokenEngine(Protocol):
 class Generation:
     """The choices of one call. They are aborted together, and fail together."""
 
-    __slots__ = ("_changed", "_streaming", "_waiter", "choices", "error", "unfinished")
+    __slots__ = ("_changed", "_streaming", "_waiter", "choices", "error", "mark", "on_mark", "unfinished")
 
     def __init__(self, choices: list[Choice], *, streaming: bool) -> None:
         self.choices = choices
         self.unfinished = len(choices)
         self.error: str | None = None
+        self.mark: float = math.inf  # `on_mark` is called when a choice has this many tokens, or more
+        self.on_mark: Callable[[Choice], None] | None = None
         self._streaming = streaming
         self._changed: dict[Choice, None] = {}
         self._waiter: asyncio.Future[None] | None = None
@@ -48,6 +52,8 @@ class Generation:
         self._changed[choice] = None
         if choice.finish_reason:
             self.unfinished -= 1
+        if len(choice.token_ids) >= self.mark and self.on_mark:
+            self.on_mark(choice)
         if (waiter := self._waiter) and (self._streaming or not self.unfinished):
             self._waiter = None
             if not waiter.cancelled():
@@ -87,16 +93,19 @@ class Dispatcher:
                 if event.finish is None:
                     self._engine.abort(event.request_id, "stop")
                 del running[event.request_id]
-                if event.finish and choice.finish_reason == "error":
+                if event.finish and (choice.finish_reason == "error" or event.finish in (EXPIRED, TOO_LATE)):
                     self.abort(generation, event.finish.error or "the engine failed")
 
     def abort(self, generation: Generation, error: str | None = None) -> None:
         """End what is left of a generation. Safe to call at any time, and twice."""
         generation.error = generation.error or error
+        self.end(generation, "abort")
+
+    def end(self, generation: Generation, reason: FinishReason) -> None:
         for choice in generation.choices:
             if self._running.pop(choice.request.id, None):
-                self._engine.abort(choice.request.id)
-                choice.finish("abort")
+                self._engine.abort(choice.request.id, reason)
+                choice.finish(reason)
                 generation.note_change(choice)
 
     def fail_all(self, error: str) -> None:

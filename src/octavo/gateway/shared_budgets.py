@@ -23,7 +23,7 @@ _LEASE_SECONDS = 15  # after which the slots of a server that has died are free 
 
 # `Budgets.charge`, on Redis's own clock. A slot is a member of a sorted set, scored by the end of its lease.
 _CHARGE = """
-local ticket, tokens, requests, slots, forced = ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[3]), tonumber(ARGV[4]), ARGV[5]
+local ticket, tokens, requests, slots = ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[3]), tonumber(ARGV[4])
 local most_tokens, most_requests, most_slots = tonumber(ARGV[6]), tonumber(ARGV[7]), tonumber(ARGV[8])
 local lease, time = tonumber(ARGV[9]), redis.call('TIME')
 local now = time[1] + time[2] / 1e6
@@ -33,7 +33,7 @@ local spent = math.max(0, (tonumber(account[1]) or 0) - minutes * most_tokens)
 local made = math.max(0, (tonumber(account[2]) or 0) - minutes * most_requests)
 redis.call('ZREMRANGEBYSCORE', KEYS[2], '-inf', now)
 local short = ''
-if forced == '1' then
+if ARGV[5] == '1' then
 elseif slots > 0 and most_slots > 0 and redis.call('ZCARD', KEYS[2]) >= most_slots then short = 'max_concurrent'
 elseif requests > 0 and most_requests > 0 and made + requests > most_requests then short = 'requests_per_minute'
 elseif tokens > 0 and most_tokens > 0 and spent + tokens > most_tokens then short = 'tokens_per_minute'
@@ -71,8 +71,9 @@ class SharedBudgets(Budgets):
         if charge.slots < 0:
             self._slots.pop(charge.ticket, None)
         limits = (tenant.tokens_per_minute or 0, tenant.requests_per_minute or 0, tenant.max_concurrent or 0)
-        keys, values = [_key(tenant, "spent"), _key(tenant, "slots")], [*charge[:4], int(charge.forced), *limits]
-        if answer := self.shared and await self._ask(lambda: self._script(keys, [*values, _LEASE_SECONDS])):
+        keys = [_key(tenant, "spent"), _key(tenant, "slots")]
+        values: list[Any] = [*charge[:4], int(charge.forced), *limits, _LEASE_SECONDS]
+        if answer := self.shared and await self._ask(lambda: self._script(keys, values)):
             balance = Balance(answer[0].decode() or None, float(answer[1]), float(answer[2]))
             if not balance.short:
                 await super().charge(tenant, charge._replace(forced=True))

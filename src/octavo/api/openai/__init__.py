@@ -1,41 +1,53 @@
 """OpenAI's dialect, with vLLM's additions."""
 
-from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
-from starlette.routing import Route
+from octavo.api.dialect import JSON, Dialect, Generating, Plain
+from octavo.api.errors import openai_error
+from octavo.api.openai import adapters, chat, completions, pooling, tokens
+from octavo.api.openai.chat_schema import ChatBody
+from octavo.api.openai.models import list_models
+from octavo.api.openai.reply import broken_stream
+from octavo.api.openai.schema import CompletionBody
 
-from octavo.api.exchange import Exchange
-from octavo.api.openai import chat, completions, pooling
-from octavo.api.service import Service
+_GENERATED = {JSON: dict, "text/event-stream": str}
 
-
-def routes(service: Service) -> list[Route]:
-    async def models(request: Request) -> Response:
-        model = service.ready_model()
-        card = {
-            "object": "model",
-            "created": service.created,
-            "owned_by": "octavo",
-            "root": service.root,
-            "parent": None,
-            "max_model_len": model.intake.context,
-            "device": model.device.kind,
-            "precision": model.device.precision,
-            "sampling_defaults": model.intake.defaults.sampling,
-        }
-        cards = [{"id": name} | card for name in service.names]
-        for name, adapter in model.intake.adapters.loaded.items():
-            cards.append({"id": name} | card | {"root": adapter.path, "parent": service.names[0]})
-        return JSONResponse({"object": "list", "data": cards})
-
-    return [
-        Route("/v1/completions", Exchange(service, completions.prepare), methods=["POST"]),
-        Route("/v1/chat/completions", Exchange(service, chat.prepare), methods=["POST"]),
-        Route("/v1/embeddings", Exchange(service, pooling.embeddings), methods=["POST"]),
-        *(Route(f"{version}/score", Exchange(service, pooling.score), methods=["POST"]) for version in ("", "/v1")),
-        *(
-            Route(f"{version}/rerank", Exchange(service, pooling.rerank), methods=["POST"])
-            for version in ("", "/v1", "/v2")
+DIALECT = Dialect(
+    endpoints=(
+        Generating(
+            path="/v1/completions",
+            summary="Continue text or token ids",
+            body=CompletionBody,
+            answers=_GENERATED,
+            prepare=completions.prepare,
         ),
-        Route("/v1/models", models),
-    ]
+        Generating(
+            path="/v1/chat/completions",
+            summary="Answer a conversation",
+            body=ChatBody,
+            answers=_GENERATED,
+            prepare=chat.prepare,
+        ),
+        Generating(
+            path="/v1/embeddings",
+            summary="Turn texts into vectors",
+            body=pooling.EmbeddingsBody,
+            prepare=pooling.embeddings,
+        ),
+        *(
+            Generating(path=path, summary="Score pairs of texts", body=pooling.ScoreBody, prepare=pooling.score)
+            for path in ("/score", "/v1/score")
+        ),
+        *(
+            Generating(path=path, summary="Order documents by a query", body=pooling.RerankBody, prepare=pooling.rerank)
+            for path in ("/rerank", "/v1/rerank", "/v2/rerank")
+        ),
+        Plain(path="/v1/models", summary="List the served names", handle=list_models),
+        *tokens.ENDPOINTS,
+        *adapters.ENDPOINTS,
+    ),
+    error=openai_error,
+    broken_stream=broken_stream,
+    slow_fields=(
+        *("tools", "response_format", "structured_outputs", "chat_template", "bad_words"),
+        *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+    ),
+)

@@ -3,31 +3,30 @@
 import json
 from typing import Any
 
+from octavo.api.call import Call
 from octavo.api.openai.chat_reply import ChatReply, ParsedChatReply
 from octavo.api.openai.chat_schema import ChatBody
 from octavo.api.openai.schema import parse
-from octavo.api.service import Service
 from octavo.core.errors import InvalidRequestError
 from octavo.engine.constraints import StructuredOutputsParams
 from octavo.text.messages import normalize_messages
 from octavo.text.parsers.plan import AnswerPlan
 
 
-def prepare(service: Service, raw: bytes, label: str | None, arrival: float) -> ChatReply:
-    body = parse(service, raw, ChatBody)
-    intake = service.ready_model().intake
+def prepare(call: Call) -> ChatReply:
+    body, intake = parse(call, ChatBody), call.intake
     length_field = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
     max_tokens: int | None = getattr(body, length_field)
     body.check_length(max_tokens, length_field, intake.context)
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-    service.require_trust(body.chat_template)
+    call.require_trust(body.chat_template)
     params = body.sampling_params(
         intake,
         max_tokens=intake.defaults.max_tokens if max_tokens is None else max_tokens,
         logprobs=intake.alternatives(body.top_logprobs, "top_logprobs") if body.logprobs else None,
     )
-    service.require_room(params.n)
+    call.require_room(params.n)
 
     encoder, use = body.encoder(intake), body.tool_use()
     prompt = encoder.from_chat(
@@ -47,15 +46,13 @@ def prepare(service: Service, raw: bytes, label: str | None, arrival: float) -> 
         params.structured_outputs = _with_calls(plan, params.structured_outputs, body.format_param())
     if style.reasoning and not plan.reasoning:
         params.thinking_token_budget = None  # reasoning is switched off, which meets any budget
-    choices = body.choices(service, [prompt], params, arrival, intake.steering.reasoning(plan))
+    choices = body.choices(call, [prompt], params, intake.steering.reasoning(plan))
 
     echo = last["content"] if body.echo and last["role"] == "assistant" else ""
     opening = {"role": encoder.options.response_role, "content": echo}
     if plan.calls or plan.reasoning:
-        return ParsedChatReply(
-            body, choices, intake.tokenizer, service.name_for(choices), label, opening, plan, service.counters
-        )
-    return ChatReply(body, choices, intake.tokenizer, service.name_for(choices), label, opening)
+        return ParsedChatReply(call, body, choices, opening, plan)
+    return ChatReply(call, body, choices, opening)
 
 
 def _with_calls(

@@ -2,13 +2,12 @@
 
 from typing import Any
 
-from octavo.api.counters import FrontCounters
+from octavo.api.call import Call
 from octavo.api.openai.chat_schema import ChatBody
 from octavo.api.openai.reply import OpenAIReply
 from octavo.engine.choice import Choice
 from octavo.text.parsers.plan import AnswerPlan
 from octavo.text.parsers.transcript import CallDelta
-from octavo.text.tokenizer import Tokenizer
 from octavo.text.tools import Tool
 
 _UNUSED_IN_A_MESSAGE = dict.fromkeys(("reasoning", "refusal", "annotations", "audio", "function_call"))
@@ -22,16 +21,8 @@ class ChatReply(OpenAIReply):
     chunk_object = "chat.completion.chunk"
     around_text = (b'"delta":{"content":', b'},"logprobs":null,"finish_reason":null,"stop_reason":null}]}\n\n')
 
-    def __init__(
-        self,
-        body: ChatBody,
-        choices: list[Choice],
-        tokenizer: Tokenizer,
-        model: str,
-        label: str | None,
-        opening: dict[str, str],
-    ) -> None:
-        super().__init__(body, choices, tokenizer, model, label)
+    def __init__(self, call: Call, body: ChatBody, choices: list[Choice], opening: dict[str, str]) -> None:
+        super().__init__(call, body, choices)
         self._opening = opening
         self._with_prompt_text = body.return_prompt_text
 
@@ -73,20 +64,12 @@ class ChatReply(OpenAIReply):
 
 class ParsedChatReply(ChatReply):
     def __init__(
-        self,
-        body: ChatBody,
-        choices: list[Choice],
-        tokenizer: Tokenizer,
-        model: str,
-        label: str | None,
-        opening: dict[str, str],
-        plan: AnswerPlan,
-        counters: FrontCounters,
+        self, call: Call, body: ChatBody, choices: list[Choice], opening: dict[str, str], plan: AnswerPlan
     ) -> None:
-        super().__init__(body, choices, tokenizer, model, label, opening)
+        super().__init__(call, body, choices, opening)
         self._text_only = False
         self._plan = plan
-        self._counters = counters
+        self._counters = call.service.counters
         self._with_reasoning = body.include_reasoning
         self._parsers = {choice: plan.parser() for choice in choices}
         for choice in choices:

@@ -2,22 +2,20 @@
 
 from typing import Any
 
+from octavo.api.call import Call
 from octavo.api.openai.reply import OpenAIReply
 from octavo.api.openai.schema import CompletionBody, parse
-from octavo.api.service import Service
 from octavo.core.errors import InvalidRequestError
 from octavo.core.events import TokenLogprobs
 from octavo.engine.choice import Choice
 from octavo.text.prompts import Prompt, PromptEncoder
-from octavo.text.tokenizer import Tokenizer
 
 MAX_PROMPTS = 1024
 DEFAULT_MAX_TOKENS = 16
 
 
-def prepare(service: Service, raw: bytes, label: str | None, arrival: float) -> "CompletionReply":
-    body = parse(service, raw, CompletionBody)
-    intake = service.ready_model().intake
+def prepare(call: Call) -> "CompletionReply":
+    body, intake = parse(call, CompletionBody), call.intake
     body.check_length(body.max_tokens, "max_tokens", intake.context)
     logprobs = intake.alternatives(body.logprobs, "logprobs")
     prompt_logprobs = intake.alternatives(body.prompt_logprobs, "prompt_logprobs")
@@ -26,10 +24,9 @@ def prepare(service: Service, raw: bytes, label: str | None, arrival: float) -> 
     max_tokens = DEFAULT_MAX_TOKENS if body.max_tokens is None else body.max_tokens
     params = body.sampling_params(intake, max_tokens=max_tokens, logprobs=logprobs, prompt_logprobs=prompt_logprobs)
     given = _each_prompt(body.prompt)
-    service.require_room(len(given) * params.n)
+    call.require_room(len(given) * params.n)
     prompts = [_encode(body.encoder(intake), prompt, body.add_special_tokens) for prompt in given]
-    choices = body.choices(service, prompts, params, arrival)
-    return CompletionReply(body, choices, intake.tokenizer, service.name_for(choices), label)
+    return CompletionReply(call, body, body.choices(call, prompts, params))
 
 
 def _each_prompt(prompt: Any) -> list[Any]:
@@ -52,10 +49,8 @@ class CompletionReply(OpenAIReply):
     whole_object = chunk_object = "text_completion"
     around_text = (b'"text":', b',"logprobs":null,"finish_reason":null,"stop_reason":null}]}\n\n')
 
-    def __init__(
-        self, body: CompletionBody, choices: list[Choice], tokenizer: Tokenizer, model: str, label: str | None
-    ) -> None:
-        super().__init__(body, choices, tokenizer, model, label)
+    def __init__(self, call: Call, body: CompletionBody, choices: list[Choice]) -> None:
+        super().__init__(call, body, choices)
         self._offsets = [0] * len(choices)
 
     def _whole_fields(self) -> dict[str, Any]:

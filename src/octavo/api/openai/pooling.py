@@ -1,23 +1,20 @@
 """/v1/embeddings, /v1/score and /v1/rerank."""
 
 import base64
-import time
-import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, NoReturn, TypeVar
 
 import msgspec
 
-from octavo.api.bodies import convert, parse_object, unread_names
-from octavo.api.service import Service
+from octavo.api.call import Call
 from octavo.core.errors import InvalidRequestError
 from octavo.engine.choice import Choice
 from octavo.engine.pooling import PoolingParams
 
 # Fields of vLLM's that would change the result, with the values that would not.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    **dict.fromkeys(("messages", "cache_salt", "instruction", "chat_template_kwargs"), ()),
+    **dict.fromkeys(("cache_salt", "instruction", "chat_template_kwargs"), ()),
     **dict.fromkeys(("max_tokens_per_query", "max_tokens_per_doc"), (0,)),
     "embed_dtype": ("float32",),
     "endianness": ("native", "little"),
@@ -37,8 +34,8 @@ class _Body(msgspec.Struct, kw_only=True):
         activation = self.normalize if self.use_activation is None else self.use_activation
         return PoolingParams(dimensions, activation, self.truncate_prompt_tokens)
 
-    def ranked(self, service: Service, choices: list[Choice]) -> list[Choice]:
-        service.ready_model().intake.prioritize(choices, self.priority)
+    def ranked(self, call: Call, choices: list[Choice]) -> list[Choice]:
+        call.intake.prioritize(choices, self.priority)
         return choices
 
 
@@ -75,16 +72,17 @@ class RerankBody(_Body, kw_only=True):
 
 @dataclass
 class _Reply:
+    call: Call
+    id_prefix: str
     choices: list[Choice]
-    id: str
-    model: str
     results: Callable[[], dict[str, Any]]
     streaming: bool = False
     stream_interval: int = 1
 
     def whole(self) -> bytes:
         tokens = sum(len(choice.prompt.token_ids) for choice in self.choices)
-        head = {"id": self.id, "object": "list", "created": int(time.time()), "model": self.model}
+        id = self.id_prefix + (self.call.ticket.label or self.call.ticket.id)
+        head = {"id": id, "object": "list", "created": self.call.created, "model": self.call.name}
         return msgspec.json.encode(head | self.results() | {"usage": {"prompt_tokens": tokens, "total_tokens": tokens}})
 
     def chunk(self, choice: Choice) -> NoReturn:
@@ -97,20 +95,14 @@ class _Reply:
 _Kind = TypeVar("_Kind", bound=_Body)
 
 
-def _parse(service: Service, raw: bytes, kind: type[_Kind]) -> _Kind:
-    fields = parse_object(raw)
-    for name, harmless in _UNSUPPORTED.items():
-        if name in fields and fields[name] not in harmless:
-            remedy = "give the texts as input" if name == "messages" else "leave it out"
-            raise InvalidRequestError(f"{name} is not supported on this route: {remedy}", name)
-    body = convert(fields, kind)
-    service.require_name(body.model)
-    service.unknown_fields.note(name for name in unread_names(fields, body) if name not in _UNSUPPORTED)
-    return body
+def _parse(call: Call, kind: type[_Kind]) -> _Kind:
+    if "messages" in call.fields:
+        raise InvalidRequestError("messages is not supported on this route: give the texts as input", "messages")
+    return call.read(kind, _UNSUPPORTED)
 
 
-def embeddings(service: Service, raw: bytes, label: str | None, arrival: float) -> _Reply:
-    body, pooler = _parse(service, raw, EmbeddingsBody), service.ready_model().intake.pooler
+def embeddings(call: Call) -> _Reply:
+    body, pooler = _parse(call, EmbeddingsBody), call.intake.pooler
     several = isinstance(body.input, list) and not (body.input and isinstance(body.input[0], int))
     params = body.params(body.dimensions)
     choices = pooler.to_embed(body.input if several else [body.input], params, body.add_special_tokens)
@@ -123,11 +115,11 @@ def embeddings(service: Service, raw: bytes, label: str | None, arrival: float) 
             "data": [{"index": index, "object": "embedding", "embedding": each} for index, each in enumerate(written)]
         }
 
-    return _Reply(body.ranked(service, choices), f"embd-{label or uuid.uuid4().hex}", service.names[0], results)
+    return _Reply(call, "embd-", body.ranked(call, choices), results)
 
 
-def score(service: Service, raw: bytes, label: str | None, arrival: float) -> _Reply:
-    body, pooler = _parse(service, raw, ScoreBody), service.ready_model().intake.pooler
+def score(call: Call) -> _Reply:
+    body, pooler = _parse(call, ScoreBody), call.intake.pooler
     documents = body.texts("documents", "text_2", "data_2", "items")
     choices = pooler.to_score(body.texts("queries", "text_1", "data_1"), documents, body.params())
 
@@ -135,11 +127,11 @@ def score(service: Service, raw: bytes, label: str | None, arrival: float) -> _R
         scores = pooler.scores(choices, len(documents) if isinstance(documents, list) else 1, body.params())
         return {"data": [{"index": index, "object": "score", "score": each} for index, each in enumerate(scores)]}
 
-    return _Reply(body.ranked(service, choices), f"score-{label or uuid.uuid4().hex}", service.names[0], results)
+    return _Reply(call, "score-", body.ranked(call, choices), results)
 
 
-def rerank(service: Service, raw: bytes, label: str | None, arrival: float) -> _Reply:
-    body, pooler = _parse(service, raw, RerankBody), service.ready_model().intake.pooler
+def rerank(call: Call) -> _Reply:
+    body, pooler = _parse(call, RerankBody), call.intake.pooler
     choices = pooler.to_score(body.query, body.documents, body.params())
 
     def results() -> dict[str, Any]:
@@ -151,4 +143,4 @@ def rerank(service: Service, raw: bytes, label: str | None, arrival: float) -> _
             ]
         }
 
-    return _Reply(body.ranked(service, choices), f"rerank-{label or uuid.uuid4().hex}", service.names[0], results)
+    return _Reply(call, "rerank-", body.ranked(call, choices), results)

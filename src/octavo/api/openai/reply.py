@@ -1,6 +1,5 @@
 """What the replies of both routes share: the envelope, usage, and the quick way to write a chunk."""
 
-import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -9,18 +8,23 @@ from typing import Any, ClassVar
 import msgspec
 
 from octavo import __version__
-from octavo.api.errors import HttpError
+from octavo.api.call import Call
+from octavo.api.errors import HttpError, ascii_json, openai_error
 from octavo.api.openai.logprobs import LogprobWriter
 from octavo.api.openai.schema import Body, StreamOptions
 from octavo.core.errors import InvalidRequestError
 from octavo.engine.choice import Choice
-from octavo.text.tokenizer import Tokenizer, require_text
+from octavo.text.tokenizer import require_text
 
 MAX_LABEL = 256
 
 encode = msgspec.json.encode
 _DONE = b"data: [DONE]\n\n"
 _WHOLE_ENVELOPE = {"system_fingerprint": f"octavo-{__version__}", "service_tier": None, "kv_transfer_params": None}
+
+
+def broken_stream(failure: HttpError) -> bytes:
+    return b"data: %b\n\n%b" % (ascii_json(openai_error(failure)), _DONE)
 
 
 class OpenAIReply(ABC):
@@ -30,22 +34,22 @@ class OpenAIReply(ABC):
     # A chunk's choice when it has nothing but text: what stands between its index and the text, and after the text.
     around_text: ClassVar[tuple[bytes, bytes]]
 
-    def __init__(self, body: Body, choices: list[Choice], tokenizer: Tokenizer, model: str, label: str | None) -> None:
+    def __init__(self, call: Call, body: Body, choices: list[Choice]) -> None:
         self.choices = choices
         self.streaming = body.stream
         self.stream_interval = body.stream_interval or 1
         self._body = body
-        self._tokenizer = tokenizer
+        self._tokenizer = tokenizer = call.intake.tokenizer
         self._logprobs = LogprobWriter(tokenizer, body.return_tokens_as_token_ids)
         options = body.stream_options or StreamOptions()
         self._final_usage = bool(options.include_usage)
         self._running_usage = bool(options.include_usage and options.continuous_usage_stats)
         self._text_only = not (self._running_usage or body.return_token_ids) and choices[0].request.logprobs is None
-        label = require_text(label or body.request_id or secrets.token_hex(8), "request_id")
+        label = require_text(call.ticket.label or body.request_id or call.ticket.id, "request_id")
         if len(label) > MAX_LABEL:
             raise InvalidRequestError(f"request_id and X-Request-Id take at most {MAX_LABEL} characters", "request_id")
         kind = self.chunk_object if body.stream else self.whole_object
-        self._envelope = {"id": self.id_prefix + label, "object": kind, "created": int(time.time()), "model": model}
+        self._envelope = {"id": self.id_prefix + label, "object": kind, "created": call.created, "model": call.name}
         self._before_text: dict[Choice, bytes] = {}  # for each choice that has had its first chunk
 
     @abstractmethod
@@ -69,7 +73,7 @@ class OpenAIReply(ABC):
 
     def ending(self, failure: HttpError | None) -> bytes:
         if failure:
-            return b"data: %b\n\n%b" % (failure.body(), _DONE)
+            return broken_stream(failure)
         return self._event({"choices": []} | self._totals()) + _DONE if self._final_usage else _DONE
 
     def _choice_event(self, choice: Choice, content: dict[str, Any], tokens: int, **beside: Any) -> bytes:
@@ -106,7 +110,7 @@ class OpenAIReply(ABC):
 
 
 def _timings(choice: Choice) -> dict[str, Any]:
-    """Of a choice that has just ended. Only the engine knows the time spent queueing, and gives it to /metrics."""
+    """Of a choice that has just ended."""
     now, first, arrival, tokens = (
         time.monotonic(),
         choice.first_token_time,
@@ -116,7 +120,7 @@ def _timings(choice: Choice) -> dict[str, Any]:
     return {
         "time_to_first_token_ms": 1000 * (first - arrival),
         "generation_time_ms": 1000 * (now - first),
-        "queue_time_ms": None,
+        "queue_time_ms": choice.scheduled and 1000 * (choice.scheduled - arrival),
         "mean_itl_ms": 1000 * (now - first) / (tokens - 1) if tokens > 1 else None,
         "tokens_per_second": tokens / (now - arrival),
     }

@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
-from octavo.api.bodies import convert, parse_object, require_countable, unread_names
+from octavo.api.bodies import require_countable
+from octavo.api.call import Call
 from octavo.api.openai.formats import FormatFields
-from octavo.api.service import Service
 from octavo.core.errors import InvalidRequestError
 from octavo.core.server_settings import ServerSettings
 from octavo.engine.choice import Choice
@@ -108,24 +108,23 @@ class Body(FormatFields, kw_only=True):
 
     def choices(
         self,
-        service: Service,
+        call: Call,
         prompts: Sequence[Prompt],
         params: SamplingParams,
-        arrival: float,
         reasoning: Reasoning | None = None,
     ) -> list[Choice]:
-        intake = service.ready_model().intake
+        intake = call.intake
         if (keep := self.truncate_prompt_tokens) is not None:
             prompts = [intake.truncate(prompt, keep, self.truncation_side, params.max_tokens) for prompt in prompts]
         return intake.choices(
             prompts,
             params,
             cache_salt=self.cache_salt,
-            arrival=arrival,
+            arrival=call.ticket.arrival,
             priority=self.priority,
             reasoning=reasoning,
             format_param=self.format_param() or "tools",
-            adapter=service.require_name(self.model),
+            adapter=call.adapter,
         )
 
     def obey(self, settings: ServerSettings) -> None:
@@ -154,19 +153,13 @@ _SAMPLING_FIELDS = [field.name for field in dataclasses.fields(SamplingParams) i
 _Body = TypeVar("_Body", bound=Body)
 
 
-def parse(service: Service, raw: bytes, kind: type[_Body]) -> _Body:
-    fields = parse_object(raw)
-    for name in fields:
-        if name in _UNSUPPORTED and name not in kind.__struct_fields__ and fields[name] not in _UNSUPPORTED[name]:
-            raise InvalidRequestError(f"{name} is not supported by this server: leave it out", name)
-    body = convert(fields, kind)
-    service.require_name(body.model)
+def parse(call: Call, kind: type[_Body]) -> _Body:
+    body = call.read(kind, _UNSUPPORTED)
     if body.truncate_prompt_tokens is not None:
-        require_countable(raw)
+        require_countable(call.size)
     if body.stream_options and not body.stream:
         raise InvalidRequestError("stream_options needs stream to be true", "stream_options")
     if body.prompt_logprobs and body.stream:
         raise InvalidRequestError("prompt_logprobs above 0 cannot be streamed: set stream to false", "prompt_logprobs")
-    service.unknown_fields.note(name for name in unread_names(fields, body) if name not in _UNSUPPORTED)
-    body.obey(service.settings)
+    body.obey(call.service.settings)
     return body

@@ -10,9 +10,9 @@ from typing import Annotated, TypeVar
 import msgspec
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
-from starlette.routing import Route
 
 from octavo.api.bodies import convert, parse_object, read_body, unread_names
+from octavo.api.dialect import Plain
 from octavo.api.errors import HttpError
 from octavo.api.service import Service
 from octavo.core.errors import InvalidRequestError, StartupError
@@ -56,19 +56,20 @@ def _name_and_path(module: str) -> tuple[str, str]:
 
 
 def _load(service: Service, body: LoadBody) -> str:
-    if body.lora_name in service.names:
+    entry = service.catalog.entries[0]
+    if body.lora_name in entry.names:
         raise InvalidRequestError("lora_name is a name of the model itself: choose another", "lora_name")
     root = Path(os.path.realpath(os.path.expanduser(service.settings.lora_dir or "")))
     folder = Path(os.path.realpath(root / body.lora_path)) if body.lora_path.isprintable() else root.parent
     # One answer for both, so that callers learn nothing of what lies outside.
     if not (folder.is_relative_to(root) and os.path.isdir(folder)):
         raise HttpError(404, "lora_path is not a folder inside --lora-dir: copy the adapter there", "lora_path")
-    service.ready_model().intake.adapters.load(body.lora_name, str(folder), replace=body.load_inplace)
+    entry.ready().intake.adapters.load(body.lora_name, str(folder), replace=body.load_inplace)
     return f"Success: LoRA adapter '{body.lora_name}' added successfully."
 
 
 def _unload(service: Service, body: UnloadBody) -> str:
-    if not service.ready_model().intake.adapters.unload(body.lora_name):
+    if not service.catalog.entries[0].ready().intake.adapters.unload(body.lora_name):
         raise HttpError(404, f"no adapter is named {body.lora_name!r}: /v1/models lists those loaded", "lora_name")
     return f"Success: LoRA adapter '{body.lora_name}' removed successfully."
 
@@ -76,8 +77,8 @@ def _unload(service: Service, body: UnloadBody) -> str:
 _Body = TypeVar("_Body", LoadBody, UnloadBody)
 
 
-def _route(service: Service, path: str, kind: type[_Body], act: Callable[[Service, _Body], str]) -> Route:
-    async def endpoint(request: Request) -> Response:
+def _endpoint(path: str, summary: str, kind: type[_Body], act: Callable[[Service, _Body], str]) -> Plain:
+    async def handle(service: Service, request: Request) -> Response:
         if not service.settings.lora_dir:
             raise HttpError(404, f"{path} is off: start the server with --enable-lora and --lora-dir FOLDER")
         fields = parse_object(await read_body(request, _MOST_BODY_BYTES))
@@ -85,11 +86,10 @@ def _route(service: Service, path: str, kind: type[_Body], act: Callable[[Servic
         service.unknown_fields.note(unread_names(fields, body))
         return PlainTextResponse(await asyncio.to_thread(act, service, body))
 
-    return Route(path, endpoint, methods=["POST"])
+    return Plain(path=path, summary=summary, body=kind, answers={"text/plain": str}, methods=("POST",), handle=handle)
 
 
-def routes(service: Service) -> list[Route]:
-    return [
-        _route(service, "/v1/load_lora_adapter", LoadBody, _load),
-        _route(service, "/v1/unload_lora_adapter", UnloadBody, _unload),
-    ]
+ENDPOINTS = (
+    _endpoint("/v1/load_lora_adapter", "Load an adapter from inside --lora-dir", LoadBody, _load),
+    _endpoint("/v1/unload_lora_adapter", "Forget an adapter", UnloadBody, _unload),
+)

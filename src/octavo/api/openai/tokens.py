@@ -1,16 +1,12 @@
 """/tokenize and /detokenize."""
 
-import asyncio
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
-from starlette.requests import Request
-from starlette.responses import Response
-from starlette.routing import Route
 
-from octavo.api.bodies import convert, parse_object, read_body, require_countable, unread_names
-from octavo.api.service import Service
+from octavo.api.bodies import require_countable
+from octavo.api.call import Call
+from octavo.api.dialect import JSON, Asking
 from octavo.core.errors import InvalidRequestError
 from octavo.engine.intake import MAX_UNCUT_TOKENS
 from octavo.text.prompts import require_token_ids
@@ -47,12 +43,13 @@ class Detokenized(msgspec.Struct):
     prompt: str
 
 
-def _tokenize(service: Service, body: TokenizeBody) -> Tokenized:
-    intake = service.ready_model().intake
+def _tokenize(call: Call) -> Tokenized:
+    require_countable(call.size)
+    body, intake = call.read(TokenizeBody), call.intake
     if (body.prompt is None) == (body.messages is None):
         raise InvalidRequestError("give either prompt or messages", "prompt")
     if body.prompt is None:
-        tokens = _chat_tokens(service, body)
+        tokens = _chat_tokens(call, body)
     elif body.prompt:
         tokens = list(intake.long_prompts.from_text(body.prompt, body.add_special_tokens is not False).token_ids)
     else:
@@ -61,9 +58,9 @@ def _tokenize(service: Service, body: TokenizeBody) -> Tokenized:
     return Tokenized(len(tokens), intake.context, tokens, spellings)
 
 
-def _chat_tokens(service: Service, body: TokenizeBody) -> list[int]:
-    service.require_trust(body.chat_template)
-    prompt = service.ready_model().intake.long_prompts.from_chat(
+def _chat_tokens(call: Call, body: TokenizeBody) -> list[int]:
+    call.require_trust(body.chat_template)
+    prompt = call.intake.long_prompts.from_chat(
         body.messages,
         add_generation_prompt=body.add_generation_prompt,
         continue_final_message=body.continue_final_message,
@@ -75,34 +72,27 @@ def _chat_tokens(service: Service, body: TokenizeBody) -> list[int]:
     return list(prompt.token_ids)
 
 
-def _detokenize(service: Service, body: DetokenizeBody) -> Detokenized:
-    intake = service.ready_model().intake
+def _detokenize(call: Call) -> Detokenized:
+    require_countable(call.size)
+    body, intake = call.read(DetokenizeBody), call.intake
     if len(body.tokens) > MAX_UNCUT_TOKENS:
         raise InvalidRequestError(f"tokens takes at most {MAX_UNCUT_TOKENS} ids: split the request", "tokens")
     return Detokenized(intake.tokenizer.decode(require_token_ids(body.tokens, intake.vocabulary, "tokens")))
 
 
-_Body = TypeVar("_Body", TokenizeBody, DetokenizeBody)
-
-
-def _route(service: Service, path: str, kind: type[_Body], answer: Callable[[Service, _Body], object]) -> Route:
-    def work(raw: bytes) -> bytes:
-        require_countable(raw)
-        fields = parse_object(raw)
-        body = convert(fields, kind)
-        service.require_name(body.model)
-        service.unknown_fields.note(unread_names(fields, body))
-        return msgspec.json.encode(answer(service, body))
-
-    async def endpoint(request: Request) -> Response:
-        raw = await read_body(request, service.settings.max_body_bytes)
-        return Response(await asyncio.to_thread(work, raw), media_type="application/json")
-
-    return Route(path, endpoint, methods=["POST"])
-
-
-def routes(service: Service) -> list[Route]:
-    return [
-        _route(service, "/tokenize", TokenizeBody, _tokenize),
-        _route(service, "/detokenize", DetokenizeBody, _detokenize),
-    ]
+ENDPOINTS = (
+    Asking(
+        path="/tokenize",
+        summary="Turn a prompt or a conversation into token ids",
+        body=TokenizeBody,
+        answers={JSON: Tokenized},
+        answer=_tokenize,
+    ),
+    Asking(
+        path="/detokenize",
+        summary="Turn token ids into text",
+        body=DetokenizeBody,
+        answers={JSON: Detokenized},
+        answer=_detokenize,
+    ),
+)

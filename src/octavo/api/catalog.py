@@ -1,0 +1,86 @@
+"""The models that requests can name."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from octavo.api.errors import HttpError
+from octavo.core.adapter import Adapter
+from octavo.core.errors import EngineError
+from octavo.core.executor import Device
+from octavo.core.settings import EngineSettings
+from octavo.core.stats import Listener
+from octavo.engine.dispatch import Dispatcher
+from octavo.engine.intake import Intake
+from octavo.observe.metrics import Metrics
+
+
+@dataclass(frozen=True, slots=True)
+class ServedModel:
+    """A model while it is loaded."""
+
+    intake: Intake
+    dispatcher: Dispatcher
+    device: Device
+    check_health: Callable[[], None]  # raises EngineError
+    metrics: Metrics
+
+
+class Entry:
+    """A model that is configured. Belongs to the event loop."""
+
+    def __init__(self, settings: EngineSettings, names: tuple[str, ...]) -> None:
+        self.settings = settings
+        self.names = tuple(dict.fromkeys(names))
+        self.loaded: ServedModel | None = None
+        self.expires: float | None = None  # in Unix time, if it is to be unloaded once idle until then
+
+    async def acquire(self) -> ServedModel:
+        """The model stays loaded until `release`."""
+        return self.ready()
+
+    def release(self) -> None:
+        pass
+
+    def keep_for(self, seconds: float) -> None:
+        """Unload it once it has been idle for this long, unless it is the only model. Safe to call from any thread."""
+
+    def ready(self) -> ServedModel:
+        if self.loaded is None:
+            raise EngineError("the model is still loading: try again when /health answers 200")
+        self.loaded.check_health()
+        return self.loaded
+
+
+class Catalog:
+    def __init__(self, entries: list[Entry]) -> None:
+        self.entries = entries
+        # Each is given an entry as its model loads, and makes a listener for that engine's steps.
+        self.observers: list[Callable[[Entry], Listener]] = []
+
+    def check_health(self) -> None:
+        self.entries[0].ready()
+
+    def find(self, name: str | None) -> Entry:
+        """The model of that name, or that has an adapter of that name. With no name, the first."""
+        for entry in self.entries:
+            if not name or name in entry.names or name in _adapters(entry):
+                return entry
+        raise self._unknown(name or "")
+
+    def adapter(self, entry: Entry, name: str | None) -> Adapter | None:
+        if not name or name in entry.names:
+            return None
+        if (adapter := _adapters(entry).get(name)) is None:
+            raise self._unknown(name)
+        return adapter
+
+    def metrics(self) -> bytes:
+        return b"".join(entry.loaded.metrics.render() for entry in self.entries if entry.loaded)
+
+    def _unknown(self, name: str) -> HttpError:
+        served = ", ".join(each for entry in self.entries for each in [*entry.names, *list(_adapters(entry))[:20]])
+        return HttpError(404, f"the model `{name[:200]}` does not exist; this server has {served}", "model")
+
+
+def _adapters(entry: Entry) -> dict[str, Adapter]:
+    return entry.loaded.intake.adapters.loaded if entry.loaded else {}
