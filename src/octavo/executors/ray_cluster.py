@@ -19,7 +19,11 @@ def require_ray() -> None:
 
 
 def connect_ray() -> Any:
-    """The module `ray`, joined to the cluster that RAY_ADDRESS or `ray start` names, or else to a new local one."""
+    """The module `ray`, joined to the cluster that RAY_ADDRESS names, or else to the one that `ray start` made here.
+
+    No cluster is started unasked: a head queries the clouds' metadata addresses even with its usage statistics off.
+    tests/support/local_ray.py starts one that does not.
+    """
     require_ray()
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")  # octavo sends no telemetry
     os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")  # it takes SIGTERM for a crash
@@ -27,9 +31,11 @@ def connect_ray() -> Any:
     if not ray.is_initialized():
         on_term = signal.getsignal(signal.SIGTERM)
         try:
-            ray.init(include_dashboard=False, logging_level=logging.WARNING)
+            ray.init(os.environ.get("RAY_ADDRESS") or "auto", logging_level=logging.WARNING)
         except (ConnectionError, ValueError, RuntimeError) as error:
-            raise StartupError(f"Ray cannot be reached ({error}): run `ray start`, or mend RAY_ADDRESS") from None
+            raise StartupError(
+                f"no Ray cluster can be reached ({error}): run `ray start --head` here, or mend RAY_ADDRESS"
+            ) from None
         if on_term is not None and signal.getsignal(signal.SIGTERM) is not on_term:  # Ray's would cut a drain short
             signal.signal(signal.SIGTERM, on_term)
     return ray

@@ -33,7 +33,7 @@ class RayCrew:
             raise StartupError("rank 0 runs in this process, so start octavo on a node of the Ray cluster")
         self.address: str = stated_address() or self._nodes[self._here]["NodeManagerAddress"]
         # A replica that is itself on Ray has been given its room already.
-        self._given = context.get_assigned_resources() if context.get_task_id() or context.get_actor_id() else None
+        self._given = context.get_assigned_resources() if context.worker.mode == ray.WORKER_MODE else None
         self._threads = settings.threads or self._threads_that_fit()
         self._room = {"GPU": 1.0} if settings.device == "cuda" else {"CPU": float(self._threads)}
         on_this_node = {f"node:{self._nodes[self._here]['NodeManagerAddress']}": 0.001}
