@@ -89,3 +89,7 @@ class Request:
     # What another engine has generated already. These count towards `max_tokens`, and no event repeats them, nor
     # the `prompt_logprobs` that came with the first of them.
     output_ids: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not 0 < self.weight < math.inf:
+            raise ValueError(f"the weight is {self.weight}, but must be a positive number")

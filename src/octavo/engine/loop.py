@@ -54,6 +54,7 @@ class Engine:
         self._masker = Masker(self._overlaps)
         self._flight: _Flight | None = None
         self._landed = 0.0  # when the latest step's samples arrived
+        self._skipped = False
 
     @property
     def busy(self) -> bool:
@@ -76,7 +77,10 @@ class Engine:
     def step(self) -> list[Event]:
         began = self._clock()
         try:
-            self._advance(began)
+            # Those who were turned away hear of it without waiting for a step, but cannot keep steps from running.
+            self._skipped = self._scheduler.expire(began) and not self._skipped
+            if not self._skipped:
+                self._advance(began)
         except Exception as error:
             logger.exception("The engine has failed")
             self.halt(f"the engine has failed and must be restarted: {type(error).__name__}: {error}")

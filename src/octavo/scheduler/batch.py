@@ -35,6 +35,15 @@ class Batch:
     urgent: bool = False
     plan: StepPlan = field(init=False)
 
+    def withdraw(self, spans: list[Span]) -> None:
+        """Take spans out of a batch that holds only decoding rows so far. Their sequences go on in a later step."""
+        if spans:
+            leaving = {span.sequence for span in spans}
+            for span in spans:
+                span.sequence.computed -= not span.void
+            self.spans = [span for span in self.spans if span.sequence not in leaving]
+            self.load = Load.decoding(len(self.spans), self.load.keys - sum(span.start + 1 for span in spans))
+
     def seal(self, page_tables: Ints, page_size: int, groups: int) -> None:
         """Lay the spans end to end, given the page table of every slot."""
         tokens: list[int] = []

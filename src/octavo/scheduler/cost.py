@@ -33,6 +33,10 @@ class Load(NamedTuple):
     pairs: int = 0
     keys: int = 0
 
+    @staticmethod
+    def decoding(rows: int, keys: int) -> "Load":
+        return Load(rows, rows, rows, keys, keys)
+
     def with_span(self, start: int, length: int, logit_rows: int) -> "Load":
         spans, rows, logits, pairs, keys = self
         pairs += length * start + length * (length + 1) // 2

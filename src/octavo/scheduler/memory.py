@@ -24,6 +24,17 @@ class Memory:
         self._most_adapters = capacity.adapters
         self.adapters: Counter[Adapter] = Counter()  # the admitted sequences that use each
 
+    def _look_up(self, sequence: Sequence) -> tuple[list[bytes], list[int]]:
+        """The names of a waiting sequence's pages that may be shared, and a table of those that exist."""
+        if not sequence.tokens:  # copied only now, since a long queue may be many choices for one prompt
+            sequence.tokens += sequence.request.prompt_ids
+        # The last token has to run for its logits, and no sequence may rewrite a page that others read.
+        shareable = (len(sequence.tokens) - 1) // self.page_size if self.caching and not sequence.scoring else 0
+        names = sequence.chain.names(0, shareable)
+        pages = find_prefix(self.pool, names, self._windows)
+        sequence.cached = len(pages) // self.groups * self.page_size
+        return names, pages
+
     def admit(self, sequence: Sequence, spare_places: int) -> Shortage | None:
         """Give it a slot and pages for all its tokens, leaving `spare_places` to grow into, or say what is lacking."""
         adapter = sequence.request.adapter
@@ -31,11 +42,8 @@ class Memory:
             return "adapters"
         if not self._free_slots:
             return "sequences"
-        pool, groups, length = self.pool, self.groups, len(sequence.tokens)
-        # The last token has to run for its logits, and no sequence may rewrite a page that others read.
-        shareable = (length - 1) // self.page_size if self.caching and not sequence.scoring else 0
-        names, places = sequence.chain.names(0, shareable), -(-length // self.page_size)
-        pages = find_prefix(pool, names, self._windows)
+        names, pages = self._look_up(sequence)
+        pool, groups, places = self.pool, self.groups, -(-len(sequence.tokens) // self.page_size)
         found, missing = [page for page in pages if page != GONE], places * groups - len(pages)
         if missing + pool.count_idle(found) + spare_places * groups > pool.available:
             return "pages"
@@ -51,6 +59,11 @@ class Memory:
         if adapter:
             self.adapters[adapter] += 1
         return None
+
+    def ready(self, sequence: Sequence) -> int:
+        """How many of a waiting sequence's leading tokens have been computed by others."""
+        _, pages = self._look_up(sequence)
+        return sum(map(self.pool.filled, pages[:: self.groups]))
 
     def grow(self, sequence: Sequence, length: int) -> int:
         """Take pages for `length` tokens, as far as there are any. Returns the length that fits."""
@@ -98,7 +111,8 @@ class Memory:
         self._free_slots.append(sequence.slot)
         if adapter := sequence.request.adapter:
             self.adapters -= Counter([adapter])
-        sequence.slot, sequence.pages = -1, []
+        sequence.slot, sequence.pages, sequence.prefilling = -1, [], True
+        sequence.cached = min(sequence.published * self.page_size, len(sequence.tokens) - 1)
         sequence.room = sequence.trimmed = sequence.published = sequence.computed = 0
         sequence.epoch += 1
 

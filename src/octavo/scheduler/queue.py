@@ -1,34 +1,43 @@
-"""The sequences that wait to be admitted, lowest rank first."""
+"""Those who wait, lowest rank first."""
 
+from collections.abc import Iterator
 from heapq import heapify, heappop, heappush
+from typing import Generic, Protocol, TypeVar
 
-from octavo.scheduler.sequence import Rank, Sequence
+
+class _Ranked(Protocol):
+    @property
+    def rank(self) -> tuple[float, int]:
+        """Unique, and fixed for as long as it waits."""
 
 
-class Queue:
+_Member = TypeVar("_Member", bound=_Ranked)
+
+
+class Queue(Generic[_Member]):
     def __init__(self) -> None:
-        self._sequences: dict[Rank, Sequence] = {}
-        self._ranks: list[Rank] = []  # a heap, which may still hold ranks that have left
+        self._members: dict[tuple[float, int], _Member] = {}
+        self._ranks: list[tuple[float, int]] = []  # a heap, which may still hold ranks that have left
 
     def __len__(self) -> int:
-        return len(self._sequences)
+        return len(self._members)
 
-    def __contains__(self, sequence: Sequence) -> bool:
-        return sequence.rank in self._sequences
+    def __iter__(self) -> Iterator[_Member]:
+        """In the order in which they joined."""
+        return iter(self._members.values())
 
-    def first(self) -> Sequence | None:
+    def first(self) -> _Member | None:
         while self._ranks:
-            if sequence := self._sequences.get(self._ranks[0]):
-                return sequence
+            if member := self._members.get(self._ranks[0]):
+                return member
             heappop(self._ranks)
         return None
 
-    def add(self, sequence: Sequence) -> None:
-        self._sequences[sequence.rank] = sequence
-        heappush(self._ranks, sequence.rank)
+    def add(self, member: _Member) -> None:
+        self._members[member.rank] = member
+        heappush(self._ranks, member.rank)
 
-    def remove(self, sequence: Sequence) -> None:
-        del self._sequences[sequence.rank]
-        if len(self._ranks) > 2 * len(self._sequences):
-            self._ranks = list(self._sequences)
+    def discard(self, member: _Member) -> None:
+        if self._members.pop(member.rank, None) and len(self._ranks) > 2 * len(self._members):
+            self._ranks = list(self._members)
             heapify(self._ranks)

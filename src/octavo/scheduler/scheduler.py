@@ -3,7 +3,7 @@
 Requests are ranked by priority, if the policy says so, and then by arrival. They are admitted in that order, as slots
 and pages allow. A step gives every decoding sequence one row, then spends the rest of its time on prefill or, if there
 is none, on drafts. When pages run out the last in rank gives up its own and is recomputed later, so the first always
-advances.
+advances. Where several tenants have requests, `tenants` and `turns` say whose go first.
 
 A batch may be planned while the one before it is still in flight. Batches are committed in order.
 """
@@ -16,7 +16,7 @@ from itertools import count
 
 from octavo.core.adapter import Adapter
 from octavo.core.errors import InvalidRequestError
-from octavo.core.events import Event, Finish
+from octavo.core.events import EXPIRED, TOO_LATE, Event, Finish
 from octavo.core.executor import Capacity
 from octavo.core.request import Request
 from octavo.core.settings import EngineSettings
@@ -26,14 +26,15 @@ from octavo.kv.chain import Chain
 from octavo.scheduler.batch import Batch, Span
 from octavo.scheduler.cost import CostModel, Load
 from octavo.scheduler.drafts import Drafter, choose_drafts
+from octavo.scheduler.expiry import Expiry
+from octavo.scheduler.forecast import Forecast
 from octavo.scheduler.memory import Memory
 from octavo.scheduler.outbox import Outbox, read_scores
-from octavo.scheduler.queue import Queue
+from octavo.scheduler.pace import Pace
 from octavo.scheduler.sequence import Guide, Sequence
+from octavo.scheduler.tenants import Tenants
+from octavo.scheduler.turns import take_turns
 
-_DEFAULT_TARGET_SECONDS = 0.05
-_DEFAULT_TARGET_STEPS = 3.0  # in decode-only steps
-_LEAST_TARGET_STEPS = 1.2  # a target that decoding alone misses must not halt prefill
 # Later and shorter prompts may pass a prompt until this many times its length has been prefilled.
 _PATIENCE = 2
 # What drafts must promise. Where steps overlap they also have to repay the overlap that they prevent.
@@ -45,13 +46,13 @@ class Scheduler:
         self, capacity: Capacity, settings: EngineSettings, cost: CostModel, drafter: Drafter | None = None
     ) -> None:
         self._capacity, self._settings, self._cost, self._drafter = capacity, settings, cost, drafter
-        self._chunking = settings.enable_chunked_prefill and not capacity.whole_prompts
+        self._pace = Pace(capacity, settings, cost)
         self.memory = Memory(capacity, settings.enable_prefix_caching and not capacity.whole_prompts)
         self._outbox = Outbox(self.memory.caching)
         self._open: dict[str, Sequence] = {}
         self._adapters: Counter[Adapter] = Counter()  # the open sequences that use each
         self._arrivals = count()
-        self._waiting = Queue()
+        self._tenants, self._expiry, self._forecast = Tenants(), Expiry(), Forecast(self._pace)
         self._admitted: list[Sequence] = []  # by rank
         self._prefills: list[Sequence] = []  # those of the admitted that are not decoding yet, by priority and deadline
         self._prefilled = 0  # tokens so far: the clock that deadlines are set by
@@ -76,13 +77,16 @@ class Scheduler:
         self._open[request.id] = sequence
         if request.adapter:
             self._adapters[request.adapter] += 1
-        self._waiting.add(sequence)
+        self._tenants.add(sequence)
+        self._expiry.add(sequence)
         longest = context - (request.max_tokens > 0)
         if not 0 < length <= longest:
             error = f"the prompt has {length} tokens, but must have from 1 to {longest}"
             self.end(request.id, Finish("error", error), now)
         elif request.output_ids and (finish := sequence.resume()):
             self.end(request.id, finish, now)
+        elif request.first_token_by < math.inf and not self._in_time(sequence, now):
+            self.end(request.id, TOO_LATE, now)
 
     def end(self, request_id: str, finish: Finish, now: float) -> None:
         """End a request from outside. Does nothing if it has ended already."""
@@ -90,16 +94,26 @@ class Scheduler:
             self._close(sequence)
             self._outbox.ending(sequence, finish, now)
 
+    def expire(self, now: float) -> bool:
+        """End those that were not scheduled in time. Says whether a refusal is waiting to be reported."""
+        while sequence := self._expiry.overdue(now):
+            self.end(sequence.request.id, EXPIRED, now)
+        return any(event.finish in (EXPIRED, TOO_LATE) for event in self._outbox.events)
+
     def plan(self, now: float) -> Batch | None:
         """The next step, or None if nothing can run until a batch is committed or a request arrives."""
+        self.expire(now)
         batch = self._plan_decoding()
         self._admit()
-        if self._prefills:
-            self._plan_prefill(batch, now)
+        batch.withdraw([span for span in batch.spans if span.void] if self._tenants.contended else [])
+        prefills, limit = take_turns(batch, self._prefills, self._tenants, self._pace)
+        if prefills:
+            self._plan_prefill(batch, prefills, limit, now)
         elif batch.spans and self._drafter:
             self._plan_drafts(batch, self._drafter)
         if not batch.spans:
             return None
+        self._tenants.settle(batch, self._prefills)
         batch.seal(self.memory.page_tables, self._capacity.page_size, self.memory.groups)
         self._in_flight += 1
         return batch
@@ -121,7 +135,7 @@ class Scheduler:
                 self.end(span.sequence.request.id, Finish("error", error), now)
         # The others may count on pages that were never filled. They find all sound pages again in the cache.
         while self._admitted:
-            self._preempt_last()
+            self._preempt(self._admitted[-1])
         for lost in filter(None, (batch, later)):
             self.memory.pool.forget(lost.written_pages(self._capacity.page_size, self.memory.groups))
         self._in_flight = 0
@@ -133,7 +147,7 @@ class Scheduler:
         for request_id, sequence in self._open.items():
             if request_id not in ended:
                 self._outbox.ending(sequence, Finish("error", error), now)
-        self._open, self._waiting, self._admitted, self._prefills = {}, Queue(), [], []
+        self._open, self._tenants, self._expiry, self._admitted, self._prefills = {}, Tenants(), Expiry(), [], []
         self._adapters.clear()
         self.memory = Memory(self._capacity, self.memory.caching)
 
@@ -141,8 +155,8 @@ class Scheduler:
         """All that has happened since the last report."""
         events, stats = self._outbox.take()
         unstarted = sum(not sequence.computed for sequence in self._prefills) if self._prefills else 0
-        stats.running, stats.waiting = len(self._admitted) - unstarted, len(self._waiting) + unstarted
-        stats.held_back = self._held_back if self._waiting else None
+        stats.running, stats.waiting = len(self._admitted) - unstarted, self._tenants.waiting + unstarted
+        stats.held_back = self._held_back if self._tenants.waiting else None
         stats.evictions, self.memory.pool.evictions = self.memory.pool.evictions, 0
         stats.kv_usage = self.memory.pool.held / self._capacity.pages
         stats.kv_waste = self.memory.waste(self._admitted)
@@ -153,55 +167,60 @@ class Scheduler:
 
     def _plan_decoding(self) -> Batch:
         spans, keys = [], 0
-        for sequence in self._admitted:  # preemption only removes sequences that the loop has not passed
+        for sequence in self._admitted[:]:  # one that is preempted meanwhile is prefilling again
             start = sequence.computed
             if sequence.prefilling or start + 1 >= sequence.limit:
                 continue
             if start == sequence.room and not self._make_room(sequence):
-                break
+                continue
             token = sequence.tokens[start] if start < len(sequence.tokens) else ~sequence.logit_row
             spans.append(Span(sequence, sequence.epoch, sequence.slot, start, [token], 1))
             sequence.computed = start + 1
             keys += start + 1
-        return Batch(spans, Load(len(spans), len(spans), len(spans), keys, keys))
+        return Batch(spans, Load.decoding(len(spans), keys))
 
     def _make_room(self, sequence: Sequence) -> bool:
         """Find a page for the next token. False if the sequence itself had to yield."""
         while self.memory.pool.available < self.memory.groups:
-            if self._preempt_last() is sequence:
+            self._preempt(last := self._tenants.last(self._admitted))
+            if last is sequence:
                 return False
         self.memory.grow(sequence, sequence.computed + 1)
         return True
 
-    def _admit(self) -> None:
-        while sequence := self._waiting.first():
-            if not sequence.tokens:  # copied only now, since a long queue may be many choices for one prompt
-                sequence.tokens += sequence.request.prompt_ids
+    def _admit(self, before: Sequence | None = None) -> None:
+        while (sequence := self._tenants.first()) and sequence is not before:
             self._held_back = self.memory.admit(sequence, spare_places=len(self._admitted))
+            while self._held_back and (last := self._tenants.displaced_by(sequence, self._held_back)):
+                self._preempt(last)
+                self._held_back = self.memory.admit(sequence, spare_places=len(self._admitted))
             if self._held_back:
                 return
-            self._waiting.remove(sequence)
+            self._tenants.admit(sequence)
             insort(self._admitted, sequence, key=lambda other: other.rank)
-            sequence.prefilling = True
-            sequence.deadline = self._prefilled + _PATIENCE * (len(sequence.tokens) - self.memory.frontier(sequence))
-            insort(self._prefills, sequence, key=lambda other: (other.rank[0], other.deadline))
+            self._line_up(sequence, self._prefills, self.memory.frontier(sequence))
 
-    def _budget(self, awaited: Load) -> float:
-        """The seconds that a step may take, given the rows of those who are waiting for their next token."""
-        if not awaited.rows:
-            return math.inf
-        seconds = self._cost.seconds(awaited)
-        if self._settings.target_itl_ms is None:
-            return max(_DEFAULT_TARGET_SECONDS, _DEFAULT_TARGET_STEPS * seconds)
-        return max(self._settings.target_itl_ms / 1000, _LEAST_TARGET_STEPS * seconds)
+    def _line_up(self, sequence: Sequence, prefills: list[Sequence], start: int) -> None:
+        sequence.deadline = self._prefilled + _PATIENCE * (len(sequence.tokens) - start)
+        insort(prefills, sequence, key=lambda other: (other.rank[0], other.deadline))
 
-    def _plan_prefill(self, batch: Batch, now: float) -> None:
+    def _in_time(self, sequence: Sequence, now: float) -> bool:
+        """Whether a new sequence can meet its target, or has only its own call to wait for."""
+        oldest, arrival = next(iter(self._open.values())), sequence.request.arrival
+        if oldest is sequence or (arrival and arrival == oldest.request.arrival):
+            return True
+        self._admit(before=sequence)  # so that it finds the pages which those that came with it will fill
+        self._line_up(sequence, prefills := self._prefills[:], self.memory.ready(sequence))
+        seconds = self._forecast.seconds(sequence, self._admitted, prefills, self._tenants, self.memory)
+        return self._forecast.promise(sequence, now + seconds)
+
+    def _plan_prefill(self, batch: Batch, prefills: list[Sequence], limit: float, now: float) -> None:
         decoding, done, pooling = batch.load, 0, self._capacity.pooling
-        for sequence in self._prefills:
+        for sequence in prefills:
             # With nobody decoding, the only ones to wait are those whose prompts end in this step.
-            budget = self._budget(decoding if decoding.rows else batch.load)
+            budget = min(self._pace.budget(decoding if decoding.rows else batch.load), limit)
             start = self.memory.frontier(sequence)
-            end = start + self._prefill_length(sequence, start, batch.load, budget, first=not done)
+            end = start + self._pace.prefill_length(sequence, start, batch.load, budget, first=not done)
             if end == start:
                 break
             if sequence.scheduled is None:
@@ -221,22 +240,8 @@ class Scheduler:
                 break
             sequence.prefilling = False
             done += 1
-        del self._prefills[:done]
-
-    def _prefill_length(self, sequence: Sequence, start: int, load: Load, budget: float, first: bool) -> int:
-        """The rows that a prefill gets. The first in a step gets some, whatever the budget."""
-        rows, logit_rows = self._capacity.rows - load.rows, self._capacity.logit_rows - load.logit_rows
-        wanted = len(sequence.tokens) - start
-        if sequence.scoring:
-            wanted = min(wanted, logit_rows)
-        if not rows or not logit_rows:
-            return 0
-        if first:
-            budget = max(budget, _LEAST_TARGET_STEPS * self._cost.seconds(load.with_span(start, 2, 1)))
-        affordable = self._cost.longest_span(load, start, min(wanted, rows), sequence.scoring, budget)
-        if self._chunking:
-            return max(affordable, 1) if first else affordable
-        return wanted if wanted <= (rows if first else affordable) else 0
+        for sequence in prefills[:done]:
+            self._prefills.remove(sequence)
 
     def _plan_drafts(self, batch: Batch, drafter: Drafter) -> None:
         capacity = self._capacity
@@ -246,7 +251,7 @@ class Scheduler:
             batch.spans,
             batch.load,
             rows=min(capacity.rows, capacity.logit_rows) - batch.load.rows,
-            budget=self._budget(batch.load),
+            budget=self._pace.budget(batch.load),
             least_gain=_LEAST_DRAFT_GAIN_OVERLAPPED if capacity.overlaps else _LEAST_DRAFT_GAIN,
         )
         batch.urgent = bool(drafts)
@@ -268,6 +273,8 @@ class Scheduler:
         self._outbox.stats.computed_tokens += len(span.tokens)
         self.memory.publish(sequence, end)
         complete = end == len(sequence.tokens)
+        if complete:
+            self._forecast.check(sequence, now)
         if samples.vectors is not None:
             if complete:
                 self._outbox.vector(sequence, samples.vectors[row : row + span.logits].mean(0), samples, now)
@@ -284,6 +291,7 @@ class Scheduler:
             accepted = next((i for i, guess in enumerate(span.tokens[1:]) if guess != drawn[i]), span.drafts)
             self._outbox.stats.drafts.append((span.drafts, accepted))
             sequence.computed += accepted
+            self._tenants.charge(sequence, accepted)
             del drawn[accepted + 1 :]
         finish = sequence.extend(drawn)
         if (len(sequence.tokens) - 1) // self.memory.page_size > sequence.trimmed // self.memory.page_size:
@@ -292,21 +300,18 @@ class Scheduler:
         if finish:
             self._close(sequence)
 
-    def _preempt_last(self) -> Sequence:
-        sequence = self._admitted[-1]
+    def _preempt(self, sequence: Sequence) -> None:
         if sequence.computed:
             sequence.preemptions += 1
             self._outbox.stats.preemptions += 1
+        self._tenants.add(sequence)
         self._evict(sequence)
-        self._waiting.add(sequence)
-        return sequence
 
     def _close(self, sequence: Sequence) -> None:
         """The one way out, whatever the reason."""
-        if sequence in self._waiting:
-            self._waiting.remove(sequence)
-        else:
-            self._evict(sequence)
+        self._evict(sequence)
+        self._expiry.discard(sequence)
+        self._forecast.observe(sequence)
         if self._drafter:
             self._drafter.retire(sequence)
         if adapter := sequence.request.adapter:
@@ -314,7 +319,9 @@ class Scheduler:
         del self._open[sequence.request.id]
 
     def _evict(self, sequence: Sequence) -> None:
-        self._admitted.remove(sequence)
-        if sequence.prefilling:
-            self._prefills.remove(sequence)
-        self.memory.release(sequence)
+        self._tenants.remove(sequence)
+        if sequence.slot >= 0:
+            self._admitted.remove(sequence)
+            if sequence.prefilling:
+                self._prefills.remove(sequence)
+            self.memory.release(sequence)

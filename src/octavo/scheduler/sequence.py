@@ -35,6 +35,7 @@ class Sequence:
     queued: float
     rank: Rank = (0, 0)
     guide: Guide | None = None
+    cached: int = 0  # leading tokens that are cached or that others have promised, when that was last looked up
 
     # While it is admitted. Finishing and preemption both raise `epoch`, which voids its spans in flight.
     epoch: int = 0
@@ -51,9 +52,19 @@ class Sequence:
     prompt_scores: list[TokenLogprobs] = field(default_factory=list)
     cached_tokens: int = 0
     preemptions: int = 0
+    forecast: float | None = None  # when its first token was expected, if it was taken on those terms
     scheduled: float | None = None
     first_token: float | None = None
     last_token: float | None = None
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) or len(self.request.prompt_ids)
+
+    @property
+    def backlog(self) -> int:
+        """The tokens that it has to compute before it draws one."""
+        return self.length - max(self.cached, self.computed)
 
     @property
     def generated(self) -> int:

@@ -1,0 +1,116 @@
+"""How long a waiting sequence's first token will take, by the cost model.
+
+It waits for the prefill that goes before it, and for enough sequences to end that it has a slot and pages. A sequence
+ends at its limit, or earlier at the rate at which recent ones have. Later arrivals may pass it, and lengths are
+guesses, so a target must be met with a margin, which follows the errors of recent forecasts.
+"""
+
+import math
+from heapq import heapify, heappop, heappush
+
+from octavo.core.stats import Shortage
+from octavo.scheduler.cost import Load
+from octavo.scheduler.memory import Memory
+from octavo.scheduler.pace import Pace
+from octavo.scheduler.sequence import Sequence
+from octavo.scheduler.tenants import Tenants
+from octavo.scheduler.turns import in_turn
+
+_FIRST_GUESS = 256.0  # output tokens for each early end, until some have been seen
+_DECAY = 0.99  # with each sequence that ends
+_LEARNING_RATE = 0.05
+_DEVIATIONS = 2.5  # in the margin
+_MOST_MARGIN = 0.75
+_GOLDEN = 0.6180339887  # its multiples spread evenly between whole numbers
+
+
+class Forecast:
+    def __init__(self, pace: Pace) -> None:
+        self._pace = pace
+        self._tokens, self._early_ends = _FIRST_GUESS, 1.0
+        self._bias, self._deviation = 0.0, 0.05  # of forecasts, as shares of the time that was allowed
+
+    def promise(self, sequence: Sequence, forecast: float) -> bool:
+        """Whether a new sequence whose first token is expected then should be taken."""
+        margin = min(max(self._bias + _DEVIATIONS * self._deviation, 0.0), _MOST_MARGIN)
+        if forecast - sequence.queued > (1 - margin) * (sequence.request.first_token_by - sequence.queued):
+            return False
+        sequence.forecast = forecast
+        return True
+
+    def check(self, sequence: Sequence, now: float) -> None:
+        """Its prefill has ended."""
+        if sequence.forecast is not None:
+            error = min((now - sequence.forecast) / (sequence.request.first_token_by - sequence.queued), 1.0)
+            self._deviation += _LEARNING_RATE * (abs(error - self._bias) - self._deviation)
+            self._bias += _LEARNING_RATE * (error - self._bias)
+            sequence.forecast = None
+
+    def observe(self, sequence: Sequence) -> None:
+        """It has ended."""
+        if generated := sequence.generated:
+            self._tokens = _DECAY * self._tokens + generated
+            self._early_ends = _DECAY * self._early_ends + (len(sequence.tokens) < sequence.limit)
+
+    def seconds(
+        self, sequence: Sequence, admitted: list[Sequence], prefills: list[Sequence], tenants: Tenants, memory: Memory
+    ) -> float:
+        """`prefills` are in order, and include the sequence, at the place that it would take if admitted now."""
+        ahead = list(tenants.ahead_of(sequence))
+        steps = self._steps_to_enter([*ahead, sequence], admitted, tenants, memory)
+        prefills = in_turn(prefills, tenants) if tenants.contended else prefills
+        place = prefills.index(sequence)
+        # It could pass longer prompts, but not at the expense of a time that they were promised.
+        promised = [
+            other for other in prefills[place + 1 :] if other.forecast and tenants.of(other) is tenants.of(sequence)
+        ]
+        work = [*prefills[:place], *promised, *ahead, sequence]
+        tokens = sum(each.backlog for each in work)
+        position = sum(each.backlog * (each.length - each.backlog // 2) for each in work) // tokens
+        # While it waits for room, the others are decoding or about to.
+        streams = [each for each in admitted if not each.prefilling or (steps and each.request.max_tokens > 1)]
+        decoding = Load.decoding(len(streams), sum(len(each.tokens) for each in streams))
+        waiting = steps * self._pace.cost.seconds(decoding)
+        if not steps:
+            return self._prefill_seconds(decoding, position, tokens)[0]
+        own = self._prefill_seconds(decoding, sequence.length - sequence.backlog // 2, sequence.backlog)[0]
+        others, shared_steps = self._prefill_seconds(decoding, position, tokens - sequence.backlog)
+        return waiting * max(1 - shared_steps / steps, 0) + others + own
+
+    def _prefill_seconds(self, decoding: Load, position: int, tokens: int) -> tuple[float, int]:
+        """The time for that many tokens, from about that position, and the steps that it takes."""
+        chunk, seconds = self._pace.chunk(decoding, position), self._pace.cost.seconds
+        whole, rest = divmod(tokens, chunk)
+
+        def step(length: int) -> float:
+            return seconds(decoding.with_span(max(position - length // 2, 0), length, 1)) if length else 0.0
+
+        return whole * step(chunk) + step(rest), whole + (rest > 0)
+
+    def _steps_to_enter(
+        self, line: list[Sequence], admitted: list[Sequence], tenants: Tenants, memory: Memory
+    ) -> float:
+        """The decoding steps until the last of the line has a slot and pages."""
+        per_token = memory.groups / memory.page_size
+        slots, pages, steps = self._pace.capacity.sequences - len(admitted), float(memory.pool.available), 0.0
+        unshared = memory.pool.held / max(sum(len(each.pages) for each in admitted), 1)
+        ends = [(self._steps_left(each), unshared * len(each.pages)) for each in admitted]
+        heapify(ends)
+        for sequence in line:
+            needed = math.ceil(sequence.backlog * per_token)
+            while ends and (not slots or needed + len(ends) * memory.groups > pages):
+                steps, freed = heappop(ends)
+                slots, pages = slots + 1, pages + freed
+            slots, pages = slots - 1, pages - needed
+            heappush(ends, (steps + self._steps_left(sequence), needed))
+        if steps and admitted:
+            shortage: Shortage = "pages" if len(admitted) < self._pace.capacity.sequences else "sequences"
+            if tenants.displaced_by(line[-1], shortage):
+                return 0.0
+        return steps
+
+    def _steps_left(self, sequence: Sequence) -> float:
+        """Sequences take different quantiles of the time to an early end, so that together they end at its rate."""
+        quantile = (sequence.rank[1] + 1) * _GOLDEN % 1
+        early = -math.log1p(-quantile) * self._tokens / max(self._early_ends, 1e-9)
+        return max(min(sequence.limit - sequence.length, early), 1)

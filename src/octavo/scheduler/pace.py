@@ -1,0 +1,50 @@
+"""How long a step may last, and how much prefill that buys."""
+
+import math
+
+from octavo.core.executor import Capacity
+from octavo.core.settings import EngineSettings
+from octavo.scheduler.cost import CostModel, Load
+from octavo.scheduler.sequence import Sequence
+
+_DEFAULT_TARGET_SECONDS = 0.05
+_DEFAULT_TARGET_STEPS = 3.0  # in decode-only steps
+_LEAST_TARGET_STEPS = 1.2  # a target that decoding alone misses must not halt prefill
+
+
+class Pace:
+    def __init__(self, capacity: Capacity, settings: EngineSettings, cost: CostModel) -> None:
+        self.capacity, self.cost = capacity, cost
+        self._target_ms = settings.target_itl_ms
+        self._chunking = settings.enable_chunked_prefill and not capacity.whole_prompts
+
+    def budget(self, awaited: Load) -> float:
+        """The seconds that a step may take, given the rows of those who are waiting for their next token."""
+        if not awaited.rows:
+            return math.inf
+        seconds = self.cost.seconds(awaited)
+        if self._target_ms is None:
+            return max(_DEFAULT_TARGET_SECONDS, _DEFAULT_TARGET_STEPS * seconds)
+        return max(self._target_ms / 1000, _LEAST_TARGET_STEPS * seconds)
+
+    def chunk(self, decoding: Load, start: int) -> int:
+        """The most rows of prefill, from about that position, that a step has beside these decoding ones."""
+        most = max(self.capacity.rows - decoding.rows, 1)
+        if not self._chunking:
+            return most
+        return max(self.cost.longest_span(decoding, start, most, False, self.budget(decoding)), 1)
+
+    def prefill_length(self, sequence: Sequence, start: int, load: Load, budget: float, first: bool) -> int:
+        """The rows that a prefill gets. The first in a step gets some, whatever the budget."""
+        rows, logit_rows = self.capacity.rows - load.rows, self.capacity.logit_rows - load.logit_rows
+        wanted = len(sequence.tokens) - start
+        if sequence.scoring:
+            wanted = min(wanted, logit_rows)
+        if not rows or not logit_rows:
+            return 0
+        if first:
+            budget = max(budget, _LEAST_TARGET_STEPS * self.cost.seconds(load.with_span(start, 2, 1)))
+        affordable = self.cost.longest_span(load, start, min(wanted, rows), sequence.scoring, budget)
+        if self._chunking:
+            return max(affordable, 1) if first else affordable
+        return wanted if wanted <= (rows if first else affordable) else 0

@@ -1,0 +1,130 @@
+"""Divides one step among tenants: whose prefill goes first, whose streams sit it out, and how long it may last.
+
+A step is shortened for the sake of shares only while it stays nearly as efficient as the full one. Below the knee of
+the cost curve rows are free, so there everybody gets them.
+"""
+
+import math
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable
+
+from octavo.scheduler.batch import Batch, Span
+from octavo.scheduler.cost import Load
+from octavo.scheduler.pace import Pace
+from octavo.scheduler.sequence import Sequence
+from octavo.scheduler.tenants import CREDIT, Tenant, Tenants
+
+_MOST_WASTE = 1.025  # a shortened step's time for each row, over the full one's
+_HOST_SECONDS = 0.0003  # for each step, which the cost model does not see
+_EXPRESS = 1.4  # the step that starts a prompt amid a crowd, over the same step without the crowd
+
+
+def take_turns(batch: Batch, prefills: list[Sequence], tenants: Tenants, pace: Pace) -> tuple[list[Sequence], float]:
+    """Cut a batch of decoding rows down to each tenant's share. Returns the prefills in order, and a time limit."""
+    if not tenants.contended:
+        return prefills, math.inf
+    _ration(batch, tenants, pace)
+    if not prefills:
+        return prefills, math.inf
+    prefills = in_turn(prefills, tenants)
+    return prefills, min(_express(batch, prefills, tenants, pace), _restrain(batch, prefills, tenants, pace))
+
+
+def in_turn(prefills: list[Sequence], tenants: Tenants) -> list[Sequence]:
+    """By their tenants' accounts as they will be when each ends. That order holds while one runs, so it runs whole."""
+    accounts: dict[Tenant, float] = {}
+
+    def account(sequence: Sequence) -> float:
+        tenant = tenants.of(sequence)
+        accounts[tenant] = accounts.get(tenant, tenant.served) + sequence.backlog / tenant.weight
+        return accounts[tenant]
+
+    return sorted(prefills, key=account)
+
+
+def _ration(batch: Batch, tenants: Tenants, pace: Pace) -> None:
+    """Give decoding rows in proportion to weight, at least one to each tenant, and in rotation within it."""
+    load = batch.load
+
+    def part(rows: int) -> Load:
+        return _scaled(load, rows / load.rows)
+
+    if load.rows < 2 or (least := _least_efficient(pace, load.rows, part)) == load.rows:
+        return
+    rows: Counter[Tenant] = Counter()
+    places: list[tuple[float, Span]] = []
+    for span in sorted(batch.spans, key=_latest_token):
+        rows[tenant := tenants.of(span.sequence)] += 1
+        places.append(((rows[tenant] - 0.5) / tenant.weight if rows[tenant] > 1 else 0.0, span))
+    places.sort(key=lambda place: place[0])
+    level = min(count / tenant.weight for tenant, count in rows.items())
+    fair = bisect_left(places, level, key=lambda place: place[0])
+    batch.withdraw([span for _, span in places[max(fair, least) :]])
+
+
+def _express(batch: Batch, prefills: list[Sequence], tenants: Tenants, pace: Pace) -> float:
+    """Keep the step short if it starts a prompt of a tenant that others crowd. Some of their rows may sit it out."""
+    if prefills[0].scheduled is not None:
+        return math.inf
+    own, seconds = tenants.of(prefills[0]), pace.cost.seconds
+    if not any(tenants.of(each).crowds(own) for each in (*prefills, *(span.sequence for span in batch.spans))):
+        return math.inf
+    load, crowd = Load(), []
+    for sequence in prefills:
+        if tenants.of(sequence).crowds(own):
+            break
+        load = load.with_span(sequence.length - sequence.backlog, sequence.backlog, 1)
+    for span in batch.spans:
+        if tenants.of(span.sequence).crowds(own):
+            crowd.append(span)
+        else:
+            load = load.with_span(span.start, 1, 1)
+    limit = _EXPRESS * seconds(load)
+    crowd.sort(key=_latest_token)
+    for kept, span in enumerate(crowd):
+        if seconds(load := load.with_span(span.start, 1, 1)) > limit:
+            batch.withdraw(crowd[kept:])
+            break
+    return limit
+
+
+def _restrain(batch: Batch, prefills: list[Sequence], tenants: Tenants, pace: Pace) -> float:
+    """Hold the prefill of tenants that are well ahead to their share, beside another's decoding rows."""
+    rows = Counter(tenants.of(span.sequence) for span in batch.spans)
+    if not rows:
+        return math.inf
+    streaming = max(rows, key=lambda tenant: rows[tenant] / tenant.weight)
+    level, load, ahead = rows[streaming] / streaming.weight, batch.load, set()
+    for sequence in prefills:
+        tenant = tenants.of(sequence)
+        if tenants.lead(tenant, streaming) > CREDIT / 2 and rows[tenant] / tenant.weight < level / 2:
+            ahead.add(tenant)
+        else:
+            load = load.with_span(sequence.length - sequence.backlog, sequence.backlog, 1)
+    if not ahead:
+        return math.inf
+    share = round(sum(level * tenant.weight - rows[tenant] for tenant in ahead))
+    start = next(each.length - each.backlog for each in prefills if tenants.of(each) in ahead)
+    least = _least_efficient(pace, pace.chunk(batch.load, start), lambda length: load.with_span(start, length, 1))
+    return pace.cost.seconds(load.with_span(start, max(share, least), 1))
+
+
+def _least_efficient(pace: Pace, most: int, load_of: Callable[[int], Load]) -> int:
+    """The least count, up to `most`, whose steps would do the same work in nearly the time of full ones."""
+    seconds, full = pace.cost.seconds, load_of(most).rows
+
+    def efficient(count: int) -> bool:
+        load = load_of(count)
+        steps = full / load.rows
+        return steps * (seconds(load) + _HOST_SECONDS) <= _MOST_WASTE * (seconds(_scaled(load, steps)) + _HOST_SECONDS)
+
+    return 1 + bisect_left(range(1, most), True, key=efficient)
+
+
+def _scaled(load: Load, factor: float) -> Load:
+    return Load._make([round(term * factor) for term in load])
+
+
+def _latest_token(span: Span) -> float:
+    return span.sequence.last_token or 0.0
