@@ -1,0 +1,97 @@
+"""Ranks on several hosts, each a network namespace on one switch."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+from contextlib import ExitStack, contextmanager
+
+import pytest
+
+from tests.checkpoints.editing import edit_config
+from tests.ranks.processes import SMALL, alive, octavo, ranks_under, until
+
+
+def ip(line):
+    subprocess.run(["ip", *line.split()], check=True, capture_output=True)
+
+
+class Network:
+    def __init__(self, cleanup, hosts):
+        self._name = f"octavo-test-{os.getpid()}"
+        for name in ("switch", *range(hosts)):
+            ip(f"netns add {self._name}-{name}")
+            cleanup.callback(ip, f"netns delete {self._name}-{name}")
+        self._switch("link add name hub up type bridge")
+        for host in range(hosts):
+            self._switch(f"link add name port{host} up master hub type veth peer name eth0 netns {self._name}-{host}")
+            for line in (f"address add 10.9.0.{host + 1}/24 dev eth0", "link set eth0 up", "link set lo up"):
+                ip(f"-n {self._name}-{host} {line}")
+
+    def on(self, host):
+        return ["ip", "netns", "exec", f"{self._name}-{host}"]
+
+    def cut_off(self, host):
+        """Its packets vanish, and nobody is told."""
+        self._switch(f"link set port{host} nomaster")
+
+    def _switch(self, line):
+        ip(f"-n {self._name}-switch {line}")
+
+
+@pytest.fixture
+def network():
+    with ExitStack() as cleanup:
+        try:
+            made = Network(cleanup, 3)
+        except (FileNotFoundError, subprocess.CalledProcessError):
+            pytest.skip("needs `ip netns`, and the right to use it")
+        yield made
+
+
+@contextmanager
+def hosts(network, logs, *lines):
+    """The last host starts first, so it has to wait for the others."""
+    shared = f"{SMALL} -tp {len(lines)} --nnodes {len(lines)} --master-addr 10.9.0.1"
+    with ExitStack() as stack:
+        yield [
+            stack.enter_context(octavo(f"serve {shared} -r {host} {line}", logs / f"{host}.log", network.on(host)))
+            for host, line in reversed(list(enumerate(lines)))
+        ][::-1]
+
+
+def test_a_partition_fails_a_running_request_and_ends_the_other_host(network, tiny_llama, tmp_path):
+    with hosts(network, tmp_path, f"--model {tiny_llama}", f"--model {tiny_llama} --headless") as (first, second):
+        status, text = first.ready().complete()
+        assert status == 200 and json.loads(text)["usage"]["completion_tokens"] == 8
+        (rank,) = ranks_under(second.process.pid)
+        network.cut_off(1)
+        status, text = first.complete()
+        assert status >= 500 and "rank 1 was lost" in text
+        assert first.ask("/health")[0] == 503
+        assert second.process.wait(30) == 1 and "rank 0 has failed or no longer answers" in second.log
+        assert not alive(rank)
+        first.process.terminate()
+        first.process.wait(30)
+
+
+def test_a_killed_host_is_noticed_while_idle_and_ends_the_rest(network, tiny_qwen2, tmp_path):
+    with hosts(network, tmp_path, *[f"--model {tiny_qwen2}"] * 3) as (first, second, third):
+        assert first.ready().complete()[0] == 200
+        ranks = ranks_under(second.process.pid) + ranks_under(third.process.pid)
+        network.cut_off(2)  # a host that loses power closes no connection
+        third.process.send_signal(signal.SIGKILL)
+        status, text = until(lambda: (reply := first.ask("/health"))[0] != 200 and reply, 30)
+        assert status == 503 and "rank 2 was lost" in text
+        assert second.process.wait(30) == 1
+        assert len(ranks) == 2 and not any(map(alive, ranks))
+
+
+def test_hosts_that_differ_are_refused_on_both(network, tiny_llama, tmp_path):
+    other = shutil.copytree(tiny_llama, tmp_path / "other")
+    edit_config(other, max_position_embeddings=1024)
+    with hosts(network, tmp_path, f"--model {tiny_llama}", f"--model {other} --block-size 32") as both:
+        for host in both:
+            assert host.process.wait(120) != 0
+            assert "rank 1 failed: it has the model " in host.log and "--block-size 32, not 16" in host.log
