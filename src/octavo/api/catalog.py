@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from octavo.api.errors import HttpError
 from octavo.core.adapter import Adapter
 from octavo.core.errors import EngineError
-from octavo.core.executor import Device
+from octavo.core.executor import Capacity, Device, DeviceUsage
 from octavo.core.settings import EngineSettings
 from octavo.core.stats import Listener
+from octavo.engine.description import Description, describe_loaded
 from octavo.engine.dispatch import Dispatcher
 from octavo.engine.intake import Intake
 from octavo.observe.metrics import Metrics
@@ -23,6 +24,8 @@ class ServedModel:
     device: Device
     check_health: Callable[[], None]  # raises EngineError
     metrics: Metrics
+    capacity: Capacity
+    usage: Callable[[], DeviceUsage | None]  # safe to call from any thread
 
 
 class Entry:
@@ -33,6 +36,14 @@ class Entry:
         self.names = tuple(dict.fromkeys(names))
         self.loaded: ServedModel | None = None
         self.expires: float | None = None  # in Unix time, if it is to be unloaded once idle until then
+        self._description: Description | None = None
+
+    def describe(self) -> Description:
+        """Never loads the model. Raises EngineError while the server starts. Safe to call from any thread."""
+        if self._description is None:
+            model = self.ready()
+            self._description = describe_loaded(self.settings, model.intake, model.device)
+        return self._description
 
     async def acquire(self) -> ServedModel:
         """The model stays loaded until `release`."""
@@ -62,17 +73,23 @@ class Catalog:
 
     def find(self, name: str | None) -> Entry:
         """The model of that name, or that has an adapter of that name. With no name, the first."""
-        for entry in self.entries:
-            if not name or name in entry.names or name in _adapters(entry):
-                return entry
-        raise self._unknown(name or "")
+        if not name:
+            return self.entries[0]
+        for spelling in _spellings(name):
+            for entry in self.entries:
+                if spelling in entry.names or spelling in _adapters(entry):
+                    return entry
+        raise self._unknown(name)
 
     def adapter(self, entry: Entry, name: str | None) -> Adapter | None:
-        if not name or name in entry.names:
+        if not name:
             return None
-        if (adapter := _adapters(entry).get(name)) is None:
-            raise self._unknown(name)
-        return adapter
+        for spelling in _spellings(name):
+            if spelling in entry.names:
+                return None
+            if adapter := _adapters(entry).get(spelling):
+                return adapter
+        raise self._unknown(name)
 
     def metrics(self) -> bytes:
         return b"".join(entry.loaded.metrics.render() for entry in self.entries if entry.loaded)
@@ -80,6 +97,11 @@ class Catalog:
     def _unknown(self, name: str) -> HttpError:
         served = ", ".join(each for entry in self.entries for each in [*entry.names, *list(_adapters(entry))[:20]])
         return HttpError(404, f"the model `{name[:200]}` does not exist; this server has {served}", "model")
+
+
+def _spellings(name: str) -> tuple[str, str]:
+    """Ollama's clients add a tag to a name that has none."""
+    return name, name.removesuffix(":latest")
 
 
 def _adapters(entry: Entry) -> dict[str, Adapter]:

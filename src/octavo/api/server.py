@@ -77,7 +77,9 @@ def start_engine(
     engine.listeners += [metrics, *(observe(entry) for observe in service.catalog.observers)]
     if not settings.disable_log_stats:
         engine.listeners.append(LogLine(executor.device, settings.log_stats_interval))
-    return ServedModel(intake, bridge.dispatcher, executor.device, bridge.check_health, metrics), bridge
+    device, capacity = executor.device, executor.capacity
+    model = ServedModel(intake, bridge.dispatcher, device, bridge.check_health, metrics, capacity, executor.usage)
+    return model, bridge
 
 
 class Server(Host):

@@ -22,6 +22,19 @@ class StepLimits:
     pooling: Pooling | None
 
 
+@dataclass(frozen=True, slots=True)
+class Needs:
+    """What a model would take of a device, in bytes, worked out without reading its weights."""
+
+    precision: str
+    weights: int
+    work_space: int
+    page_bytes: int
+    windows: tuple[int | None, ...]
+    limits: StepLimits
+    idle_bytes: int | None = None  # as in `fit_capacity`
+
+
 def step_limits(
     settings: EngineSettings, model_context: int, *, sequences: int, rows: int, pooling: Pooling | None = None
 ) -> StepLimits:

@@ -79,6 +79,14 @@ def flags_of(settings: Any) -> Iterator[Flag]:
         yield Flag(declared.name, kind, size, not declared.repr, group, about["help"], _default_of(declared))
 
 
+def by_group(flags: Iterable[Flag]) -> dict[str, list[Flag]]:
+    """Several classes of settings may add to one group."""
+    groups: dict[str, list[Flag]] = {}
+    for flag in flags:
+        groups.setdefault(flag.group, []).append(flag)
+    return groups
+
+
 def _vllm_flags() -> Iterator[Flag]:
     for name, (_, kind) in RENAMED.items():
         yield Flag(name, kind)

@@ -1,11 +1,10 @@
 """Prints docs/flags.md, so that the page cannot drift from the settings."""
 
 from collections.abc import Iterable
-from itertools import groupby
 
 from octavo.cli import COMMANDS
 from octavo.cli.command import GeneralSettings
-from octavo.cli.flags import Flag, flags_of
+from octavo.cli.flags import Flag, by_group, flags_of
 from octavo.cli.usage import meaning, renamed, synopsis
 from octavo.core.server_settings import ServerSettings
 from octavo.core.settings import EngineSettings, flag_of
@@ -81,7 +80,7 @@ def render() -> str:
 
 
 def _groups(settings: type) -> str:
-    groups = groupby(flags_of(settings), lambda flag: flag.group)
+    groups = by_group(flags_of(settings)).items()
     return "\n\n".join(f"### {group.capitalize()}\n\n{_table(flags)}" for group, flags in groups)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from octavo.cli.command import Command, Given
 from octavo.cli.flags import flags_of
+from octavo.cluster import ClusterSettings, serve_replicas
 from octavo.core.errors import StartupError, raise_all
 from octavo.core.server_settings import ServerSettings
 from octavo.core.settings import EngineSettings, flag_of, setting
@@ -19,6 +20,12 @@ class ServeSettings:
 def run(given: Given) -> None:
     if given[ServeSettings].dry_run:
         _dry_run(given)
+    elif given[EngineSettings].node_rank:
+        from octavo.executors import follow
+
+        follow(given[EngineSettings])
+    elif given[ClusterSettings].data_parallel_size > 1:
+        serve_replicas(given.settings)
     else:
         from octavo.api import serve
 
@@ -26,8 +33,8 @@ def run(given: Given) -> None:
 
 
 def _dry_run(given: Given) -> None:
-    from octavo.api.openai.adapters import load_modules
     from octavo.api.edge import tls_context
+    from octavo.api.openai.adapters import load_modules
     from octavo.api.server import resolve
     from octavo.engine.preflight import preflight
 
@@ -40,7 +47,7 @@ def _dry_run(given: Given) -> None:
             load_modules(report.adapters, server)
     except StartupError as error:
         problems.append(str(error))
-    for settings in (report.settings, server):
+    for settings in (report.settings, server, given[ClusterSettings]):
         for flag in flags_of(type(settings)):
             value = getattr(settings, flag.name)
             origin = given.origins.get(flag.name, "-")
@@ -60,5 +67,9 @@ def _shown(value: Any) -> str:
 
 
 SERVE = Command(
-    "serve", "MODEL [flags]", "serve a model over OpenAI's API", (EngineSettings, ServerSettings, ServeSettings), run
+    "serve",
+    "MODEL [flags]",
+    "serve a model over OpenAI's API",
+    (EngineSettings, ServerSettings, ClusterSettings, ServeSettings),
+    run,
 )

@@ -3,11 +3,10 @@
 import shutil
 import textwrap
 from collections.abc import Sequence
-from itertools import groupby
 from typing import Literal, get_args, get_origin
 
 from octavo.cli.command import Command, UsageError
-from octavo.cli.flags import Flag
+from octavo.cli.flags import Flag, by_group
 from octavo.core.settings import EngineSettings, flag_of
 from octavo.core.vllm_flags import FOREIGN, RENAMED
 
@@ -32,7 +31,7 @@ def command_help(command: Command, topic: str) -> str:
         raise UsageError(f"no group or flag of `octavo {command.name}` is called {topic}: --help lists them all")
     short = {name: f"{spelling}, " for spelling, name in flags.short.items()}
     lines = [f"usage: octavo {command.name} {command.arguments}", "", command.summary]
-    for group, members in groupby(shown, lambda flag: flag.group):
+    for group, members in by_group(shown).items():
         lines += ["", f"{group or 'from vLLM'}:"]
         for flag in members:
             default = f" (default: {flag.default})" if flag.default else ""

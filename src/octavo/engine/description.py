@@ -1,0 +1,59 @@
+"""What can be said of a model without loading its weights."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from octavo.backends.capacity import Needs
+from octavo.checkpoints import Checkpoint, ModelConfig, open_checkpoint
+from octavo.core.executor import Device
+from octavo.core.settings import EngineSettings
+from octavo.engine.intake import Intake
+from octavo.executors.local import prepare
+from octavo.models import record
+
+
+@dataclass(frozen=True, slots=True)
+class Description:
+    family: str  # Transformers' `model_type`
+    parameters: int
+    bytes: int  # that the weights take once they are loaded
+    context: int  # as it is served
+    device: str  # "cpu" or "cuda"
+    precision: str  # such as "int8 weights, int8 activations, 16-bit KV"
+    generates: bool  # or else it pools, as `config.pooling` says
+    chat_template: str | None
+    sampling_defaults: dict[str, Any]
+    modified: float  # when its folder last changed, in Unix time
+    config: ModelConfig
+
+
+def needs_of(checkpoint: Checkpoint, settings: EngineSettings, device: str) -> Needs:
+    program, settings = prepare(checkpoint, settings)
+    if device == "cuda":
+        from octavo.backends.cuda.needs import needs
+    else:
+        from octavo.backends.cpu.needs import needs
+    return needs(program, checkpoint.weights, settings, checkpoint.config.context)
+
+
+def describe(checkpoint: Checkpoint, intake: Intake, needs: Needs, device: str) -> Description:
+    config = checkpoint.config
+    return Description(
+        config.family,
+        sum(math.prod(weight.shape) for weight in record(config).weights),
+        needs.weights,
+        intake.context,
+        device,
+        needs.precision,
+        config.pooling is None,
+        intake.template,
+        dict(intake.defaults.sampling),
+        checkpoint.folder.stat().st_mtime,
+        config,
+    )
+
+
+def describe_loaded(settings: EngineSettings, intake: Intake, device: Device) -> Description:
+    checkpoint = open_checkpoint(settings)
+    return describe(checkpoint, intake, needs_of(checkpoint, settings, device.kind), device.kind)
