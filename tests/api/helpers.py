@@ -56,6 +56,7 @@ def eventually(condition):
 
 class Running:
     def __init__(self, server, executor):
+        self.server = server
         self.stop = server.stop
         self.url = server.url
         self.executor = executor

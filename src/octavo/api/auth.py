@@ -1,19 +1,17 @@
 """Keys and roles. They guard every path that is not listed as open, so a new route cannot forget them."""
 
-import json
-
 import msgspec
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from octavo.api import wire
 from octavo.api.errors import HttpError
 from octavo.api.front import Front
 from octavo.api.traffic import route_path
+from octavo.gateway import wire
 from octavo.gateway.tenants import DEFAULT, Tenant, Tenants
 
 OPEN_PATHS = frozenset({"/health", "/ready", "/ping", "/load", "/version", "/openapi.json", "/dashboard"})
 _STATIC = "/dashboard/static/"
-_ADAPTER_PATHS = frozenset({"/v1/load_lora_adapter", "/v1/unload_lora_adapter"})
+ADAPTER_PATHS = frozenset({"/v1/load_lora_adapter", "/v1/unload_lora_adapter"})
 _TENANT, _TERMS = "octavo.tenant", "octavo.terms"
 
 
@@ -31,7 +29,7 @@ def roles_for(path: str, tenants: Tenants) -> tuple[str, ...] | None:
     """None if the path needs no key."""
     if path in OPEN_PATHS or path.startswith(_STATIC) or (path == "/metrics" and not tenants.from_file):
         return None
-    if path.startswith("/admin/") or (path in _ADAPTER_PATHS and (tenants.from_file or tenants.have_admin)):
+    if path.startswith("/admin/") or (path in ADAPTER_PATHS and (tenants.from_file or tenants.have_admin)):
         return ("admin",)
     if tenants.from_file and (path == "/metrics" or path.startswith("/dashboard/")):
         return ("metrics", "admin")
@@ -83,10 +81,6 @@ class Guard:
         if terms.version != wire.VERSION:
             raise HttpError(400, f"this replica speaks version {wire.VERSION} to gateways: upgrade the older side")
         return terms
-
-
-def terms_header(terms: wire.Terms) -> str:
-    return json.dumps(msgspec.to_builtins(terms), separators=(",", ":"))  # in ASCII, whatever a tenant's name
 
 
 def _announcing(send: Send) -> Send:

@@ -52,6 +52,7 @@ class Generating(Endpoint):
 
     prepare: Callable[[Call], Reply]
     streams: bool = False  # unless the body has a `stream` that says otherwise
+    writes: bool = True  # False if it gives vectors or scores, and no tokens
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -38,6 +38,7 @@ class HttpError(Exception):
         super().__init__(message)
         self.status = status
         self.param = param
+        self.outcome = "invalid" if status < 500 else "error"  # for metrics and the log
         self.headers = _HEADERS.get(status, {}) | {name.lower(): value for name, value in (headers or {}).items()}
 
     def response(self, scope: Scope) -> Response:
@@ -63,7 +64,9 @@ def http_error(error: BaseException) -> HttpError:
         case HttpError():
             return error
         case Refusal():
-            return HttpError(error.status, str(error), headers=error.headers)
+            refused = HttpError(error.status, str(error), headers=error.headers)
+            refused.outcome = error.reason
+            return refused
         case InvalidRequestError():
             return HttpError(400, str(error), error.param)
         case EngineError():

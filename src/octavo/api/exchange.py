@@ -10,7 +10,6 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from octavo.api import wire
 from octavo.api.auth import terms_of
 from octavo.api.bodies import read_body, read_fields
 from octavo.api.call import Call, open_call
@@ -24,6 +23,7 @@ from octavo.api.running import Running
 from octavo.api.service import Service
 from octavo.core.errors import EngineError
 from octavo.engine.choice import Choice
+from octavo.gateway import wire
 
 _SCORES_ON_THE_LOOP = 1024
 

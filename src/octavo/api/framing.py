@@ -7,12 +7,12 @@ from typing import cast, get_args
 import msgspec
 from xxhash import xxh3_64
 
-from octavo.api import wire
 from octavo.api.dialect import Reply
 from octavo.api.errors import HttpError
 from octavo.core.errors import InvalidRequestError
 from octavo.core.events import Event, Finish, FinishReason, TokenLogprobs
 from octavo.engine.choice import Choice
+from octavo.gateway import wire
 from octavo.gateway.ticket import Ticket
 from octavo.text.prompts import require_token_ids
 

@@ -41,6 +41,10 @@ class Front(Collector):
             raise Refusal(503, "drained", "an admin has drained this server: try another")
         self.check_health()
 
+    async def check_serving(self) -> None:
+        """For /ready. Raises unless a new request would find something to run on."""
+        self.check_ready()
+
     async def maintain(self) -> None:
         """Runs for as long as the server does."""
         await self.gate.maintain()

@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+_SECONDS_TO_CLEAN_UP = 3
+
 _Settings = TypeVar("_Settings", bound=FrontSettings)
 
 
@@ -93,7 +95,7 @@ class Host(ABC):
             await HttpServer(app, self._front_settings, self._tls, self._stopped, self._on_signal).serve([self._socket])
         finally:
             upkeep.cancel()
-            await asyncio.wait([upkeep])
+            await asyncio.wait(asyncio.all_tasks() - {asyncio.current_task()} | {upkeep}, timeout=_SECONDS_TO_CLEAN_UP)
 
     def _stop_if_failed(self, upkeep: asyncio.Task[None]) -> None:
         if not upkeep.cancelled() and upkeep.exception():

@@ -9,7 +9,6 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from octavo import __version__
-from octavo.api import wire
 from octavo.api.auth import tenant_of, terms_of
 from octavo.api.bodies import convert, parse_object, read_body
 from octavo.api.dialect import JSON, Plain
@@ -17,6 +16,7 @@ from octavo.api.errors import HttpError, ascii_json
 from octavo.api.front import Front
 from octavo.core.errors import InvalidRequestError, StartupError
 from octavo.core.server_settings import QueueLimits
+from octavo.gateway import wire
 from octavo.gateway.budgets import Charge, Usage, has_budget, limit_headers
 from octavo.gateway.refusal import Refusal
 from octavo.gateway.ticket import Ticket
@@ -37,7 +37,7 @@ async def _health(front: Front, request: Request) -> Response:
 
 
 async def _ready(front: Front, request: Request) -> Response:
-    front.check_ready()
+    await front.check_serving()
     return Response()
 
 

@@ -11,7 +11,7 @@ from octavo.api.auth import tenant_of, terms_of
 from octavo.api.errors import HttpError, http_error
 from octavo.api.front import Front
 from octavo.api.traffic import direct_send, route_path
-from octavo.gateway.refusal import Refusal, disconnected
+from octavo.gateway.refusal import disconnected
 from octavo.gateway.ticket import Ticket
 
 
@@ -45,8 +45,7 @@ async def passage(front: Front, request: Request) -> AsyncIterator[Ticket]:
 
 def note_failure(ticket: Ticket, error: BaseException) -> HttpError:
     failure = http_error(error)
-    ticket.status = failure.status
-    ticket.outcome = error.reason if isinstance(error, Refusal) else "invalid" if failure.status < 500 else "error"
+    ticket.status, ticket.outcome = failure.status, failure.outcome
     return failure
 
 

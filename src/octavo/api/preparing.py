@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
-from octavo.api import wire
 from octavo.api.bodies import BYTES_ON_THE_LOOP
 from octavo.api.call import Call
 from octavo.api.dialect import Dialect, Generating, Reply
@@ -15,6 +14,7 @@ from octavo.api.framing import replay
 from octavo.api.lengths import CAP_HEADER, asked_length
 from octavo.core.errors import InvalidRequestError
 from octavo.engine.choice import Choice
+from octavo.gateway import wire
 from octavo.gateway.ticket import Demand, Ticket
 
 # These threads mostly wait for a grammar, which can take seconds. In asyncio's small pool they would starve the rest.

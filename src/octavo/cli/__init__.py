@@ -9,13 +9,14 @@ import sys
 from collections.abc import Sequence
 
 from octavo import __version__
-from octavo.cli import batch, bench, cache, client, quantize, serve, sizing
+from octavo.cli import batch, bench, cache, client, gateway, quantize, serve, sizing
 from octavo.cli.command import Command, UsageError
 from octavo.cli.usage import command_help, overview
 from octavo.core.errors import OctavoError
 
 COMMANDS = (
     serve.SERVE,
+    gateway.GATEWAY,
     client.CHAT,
     client.COMPLETE,
     batch.RUN_BATCH,

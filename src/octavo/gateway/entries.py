@@ -86,6 +86,8 @@ class _Reader:
                 self._refuse(node, f"{name} must be one of {', '.join(get_args(kind))}")
             return text.lower()
         if kind is str:
+            if len(text) > MAX_NAME:
+                self._refuse(node, f"{name} takes at most {MAX_NAME} characters")
             return text
         least, most = declared.metadata["least"], declared.metadata["most"]
         number = _number(text)

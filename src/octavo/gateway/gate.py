@@ -10,9 +10,9 @@ from dataclasses import dataclass, fields
 
 from octavo.core.errors import InvalidRequestError
 from octavo.core.server_settings import FrontSettings, QueueLimits
-from octavo.gateway.budgets import Budgets, Charge, Usage, has_budget, limit_headers, refusal_for
+from octavo.gateway.budgets import Balance, Budgets, Charge, Usage, has_budget, limit_headers, refusal_for
 from octavo.gateway.pools import Turn, pool_for, read_pools
-from octavo.gateway.refusal import REJECTIONS, Refusal, expired, overloaded
+from octavo.gateway.refusal import REJECTIONS, Refusal, expired, overloaded, too_late
 from octavo.gateway.tenants import Tenants
 from octavo.gateway.ticket import Demand, Ticket
 
@@ -51,6 +51,7 @@ class Gate:
             from octavo.gateway.shared_budgets import SharedBudgets
 
             self.budgets = SharedBudgets(settings.redis)
+        self.on_open: list[Callable[[Ticket], None]] = []
         self.listeners: list[Callable[[Ticket], None]] = []  # each hears of every ticket as it closes
         self.tickets: dict[Ticket, _Held] = {}
         self.load = 0  # choices that wait or run
@@ -69,6 +70,7 @@ class Gate:
 
     def open(self, ticket: Ticket) -> None:
         held = self.tickets[ticket] = _Held()
+        _tell(self.on_open, ticket)
         if seconds := self.limits.request_timeout:
             message = f"the request took more than {seconds:g} s (see --request-timeout): ask for fewer tokens"
             timeout = Refusal(504, "request_timeout", message)
@@ -111,6 +113,16 @@ class Gate:
         if held.turn:
             await _wait(ticket, held.turn)
 
+    async def recount(self, ticket: Ticket, prompt_tokens: int) -> None:
+        """Correct an estimate of the prompt. Raises if the budget does not cover the difference."""
+        held, tenant, more = self.tickets[ticket], ticket.tenant, prompt_tokens - ticket.prompt_tokens
+        ticket.prompt_tokens = prompt_tokens
+        if more and held.reserved is not None and tenant.tokens_per_minute:
+            balance = await asyncio.shield(self._reserve_more(ticket, held, more))
+            if balance.short:
+                raise refusal_for(tenant, held.reserved + more, balance._replace(tokens=balance.tokens + held.reserved))
+            ticket.headers |= limit_headers(tenant, balance)
+
     def note_output(self, ticket: Ticket, tokens: int) -> None:
         """The request has `tokens` of output by now. Call it at the first, and once `ticket.allowance` is reached."""
         ticket.output_tokens = tokens
@@ -144,7 +156,9 @@ class Gate:
             await self.budgets.record(tenant, usage)
         finally:
             del self.tickets[ticket]
-            self._announce(ticket)
+            _tell(self.listeners, ticket)
+            if self.on_idle and not self.tickets:
+                self.on_idle()
 
     async def _reserve(self, ticket: Ticket, held: _Held, demand: Demand) -> None:
         tenant, output = ticket.tenant, (demand.max_tokens or 0) * demand.choices
@@ -162,17 +176,21 @@ class Gate:
         if self.budgets.shared is False:
             ticket.headers["x-octavo-budgets"] = "local"
 
+    async def _reserve_more(self, ticket: Ticket, held: _Held, tokens: int) -> Balance:
+        balance = await self.budgets.charge(ticket.tenant, Charge(ticket.id, tokens))
+        if not balance.short:
+            held.reserved = (held.reserved or 0) + tokens
+        return balance
+
     async def _top_up(self, ticket: Ticket, held: _Held) -> None:
-        assert ticket.demand and held.reserved is not None
+        assert ticket.demand
         tokens = TOP_UP * ticket.demand.choices
-        if (await self.budgets.charge(ticket.tenant, Charge(ticket.id, tokens))).short:
-            if ticket.ended is None:
-                ticket.outcome = "budget_spent"
-                ticket.cut()
-        else:
-            held.reserved += tokens
+        if not (await self._reserve_more(ticket, held, tokens)).short:
             ticket.allowance += tokens
             held.top_up = None
+        elif ticket.ended is None:
+            ticket.outcome = "budget_spent"
+            ticket.cut()
 
     def _count(self, ticket: Ticket) -> Usage:
         """A request costs something only if it was served, or left by its caller once it had a place."""
@@ -193,19 +211,18 @@ class Gate:
             self._usual_lengths[name] = usual + (ticket.output_tokens / demand.choices - usual) / 8
         return usage
 
-    def _announce(self, ticket: Ticket) -> None:
-        for listener in self.listeners:
-            try:
-                listener(ticket)
-            except Exception:
-                logger.exception("A listener for requests has failed")
-        if self.on_idle and not self.tickets:
-            self.on_idle()
-
     async def _watch_tenants(self) -> None:
         while self.tenants.from_file:
             await asyncio.sleep(_RELOAD_SECONDS)
             self.tenants.refresh()
+
+
+def _tell(listeners: list[Callable[[Ticket], None]], ticket: Ticket) -> None:
+    for listener in listeners:
+        try:
+            listener(ticket)
+        except Exception:
+            logger.exception("A listener for requests has failed")
 
 
 async def _wait(ticket: Ticket, turn: Turn) -> None:
@@ -214,4 +231,4 @@ async def _wait(ticket: Ticket, turn: Turn) -> None:
     await asyncio.wait([turn], timeout=None if deadline == math.inf else max(0, deadline - time.monotonic()))
     ticket.check()
     if not turn.done():
-        raise expired() if ticket.start_by <= ticket.first_token_by else overloaded("target_ttft", "the pool is busy")
+        raise expired() if ticket.start_by <= ticket.first_token_by else too_late()

@@ -17,6 +17,7 @@ REJECTIONS = (
     "queue_timeout",
     "target_ttft",
     "no_replica",
+    "replicas_busy",
 )
 
 

@@ -5,6 +5,7 @@ opens it, one for each write, which names the tokens behind the bytes, and one t
 gateway sends the same body again, behind the opening and steps that it has seen.
 """
 
+import json
 import struct
 from typing import Annotated
 
@@ -37,6 +38,9 @@ class Terms(msgspec.Struct, omit_defaults=True):
     start_within: float | None = None  # seconds
     first_token_within: float | None = None
     history: _Count = 0  # bytes before the body, which hold the notes so far as [opening, [step, ...]] in MessagePack
+
+    def header(self) -> str:
+        return json.dumps(msgspec.to_builtins(self), separators=(",", ":"))  # in ASCII, whatever a tenant's name
 
     def as_tenant(self) -> Tenant:
         """Its budgets are the gateway's business."""

@@ -1,0 +1,104 @@
+"""One attempt on a replica that is not octavo. Its answer passes as it is, and is searched only for usage."""
+
+import hashlib
+import json
+import re
+from functools import partial
+from typing import Any
+
+import aiohttp
+
+from octavo.api.lengths import CAP_HEADER, asked_length, whole_number
+from octavo.api.relay.errand import Errand, forward, refusal_in, terms_for
+from octavo.gateway.refusal import Refusal
+from octavo.gateway.replica import Replica
+from octavo.gateway.ticket import Ticket
+
+_CHAT, _COMPLETIONS, _RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
+_UNBOUNDED_BY_DEFAULT = {_CHAT: "max_tokens", _RESPONSES: "max_output_tokens"}
+_SSE = "text/event-stream"
+_STREAM_TYPES = (_SSE, "application/x-ndjson")
+_EVENT = re.compile(rb"(?<![^\n])(?:[^\r\n]+\r?\n)*\r?\n")  # its lines, and the empty one
+_HAS_USAGE = b'_tokens"'  # in generated text, the quote would be escaped
+
+
+async def attempt(errand: Errand, replica: Replica) -> bytes:
+    """Relays the stream as it comes, and gives the last bytes of the answer."""
+    ticket, changes = errand.ticket, _changes(errand, replica)
+    body = json.dumps(json.loads(errand.body) | changes).encode() if changes else errand.body
+    async with await forward(replica, errand.request, ticket, body, terms_for(ticket)) as response:
+        if response.status != 200:
+            raise await refusal_in(response, replica)
+        if response.content_type in _STREAM_TYPES:
+            errand.begin_stream(response.content_type)
+            spent = Refusal(429, "budget_spent", "the budget of tokens ran out during this answer: try again later")
+            ticket.cut = partial(ticket.interrupt, spent)
+            return await _relay_events(errand, response, hide_usage="stream_options" in changes)
+        whole = await response.read()
+    errand.note_output(0)
+    if not _take_usage(ticket, whole):
+        ticket.output_tokens = ticket.expected_tokens
+    return whole
+
+
+def _changes(errand: Errand, replica: Replica) -> dict[str, Any]:
+    """The fields that carry the gateway's terms, as far as OpenAI's and vLLM's can."""
+    ticket, gate = errand.ticket, errand.relay.gate
+    fields, route, changes = ticket.fields, ticket.route, {}
+    if CAP_HEADER in ticket.headers:
+        changes |= fields
+    cap, card = gate.cap_for(ticket), replica.models.get(str(fields.get("model")), {})
+    unbounded = asked_length(fields) is None and route in _UNBOUNDED_BY_DEFAULT
+    if cap and unbounded and cap < (whole_number(card.get("max_model_len")) or cap + 1):
+        changes[_UNBOUNDED_BY_DEFAULT[route]], ticket.headers[CAP_HEADER] = cap, str(cap)
+    if gate.tenants.from_file and route in (_CHAT, _COMPLETIONS, _RESPONSES):
+        namespace = ticket.tenant.namespace(str(fields.get("cache_salt", "")))
+        changes["cache_salt"] = hashlib.sha256(namespace.encode(errors="surrogatepass")).hexdigest()
+    changes.pop("stream_options", None)
+    options = fields.get("stream_options", {})
+    streams_silently = fields.get("stream") and isinstance(options, dict) and not options.get("include_usage")
+    if streams_silently and route in (_CHAT, _COMPLETIONS):
+        changes["stream_options"] = options | {"include_usage": True}
+    return changes
+
+
+async def _relay_events(errand: Errand, response: aiohttp.ClientResponse, hide_usage: bool) -> bytes:
+    """Only whole events are passed on, so that an error can follow any of them. Each counts as a token at first."""
+    is_sse, unread = response.content_type == _SSE, b""
+    while data := await response.content.readany():
+        events, unread = unread + data, b""
+        if not events.endswith(b"\n\n" if is_sse else b"\n"):
+            whole = sum(map(len, _EVENT.findall(events))) if is_sse else events.rfind(b"\n") + 1
+            events, unread = events[:whole], events[whole:]
+        if tokens := events.count(b"data: {") + events.count(b"data:{") if is_sse else events.count(b"\n"):
+            errand.note_output(tokens)
+        if is_sse and _HAS_USAGE in events:
+            events = b"".join(each for each in _EVENT.findall(events) if _is_shown(errand.ticket, each, hide_usage))
+        if events:
+            await errand.stream.write(events)
+            errand.written = True
+    return unread
+
+
+def _is_shown(ticket: Ticket, event: bytes, hide_usage: bool) -> bool:
+    content = _take_usage(ticket, event.partition(b"data:")[2]) if _HAS_USAGE in event else None
+    return not (hide_usage and content and content.get("choices") == [])
+
+
+def _take_usage(ticket: Ticket, text: bytes) -> dict[str, Any] | None:
+    """The JSON object in `text`, if that has usage in OpenAI's or Anthropic's words."""
+    try:
+        content: dict[str, Any] = json.loads(text)
+        usage = content.get("usage") or (content.get("response") or content["message"])["usage"]
+        details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details") or {}
+        counts = {
+            "prompt_tokens": usage.get("prompt_tokens", usage.get("input_tokens")),
+            "output_tokens": usage.get("completion_tokens", usage.get("output_tokens")),
+            "cached_tokens": details.get("cached_tokens"),
+        }
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        return None
+    for name, given in counts.items():
+        if (count := whole_number(given)) is not None and 0 <= count < 1 << 40:
+            setattr(ticket, name, count)
+    return content

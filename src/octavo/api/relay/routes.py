@@ -1,0 +1,96 @@
+"""What a gateway does with each endpoint of a dialect."""
+
+import asyncio
+from functools import partial
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from octavo.api.auth import ADAPTER_PATHS
+from octavo.api.bodies import read_body, read_fields
+from octavo.api.dialect import JSON, Dialect, Endpoint, Generating
+from octavo.api.errors import HttpError, ascii_json
+from octavo.api.passage import ticket_for
+from octavo.api.relay.errand import Elsewhere, ReplicaError, forward, refusal_in, returned_headers, terms_for
+from octavo.api.relay.exchange import MAX_ATTEMPTS, generate
+from octavo.api.relay.front import Relay, no_replica
+from octavo.api.relay.suitable import author_of, suitable
+from octavo.gateway.replica import UNREACHABLE, Replica
+from octavo.gateway.ticket import Ticket
+
+_PATIENCE_SECONDS = 120
+
+
+def relayed_app(relay: Relay, dialect: Dialect, endpoint: Endpoint) -> ASGIApp:
+    if isinstance(endpoint, Generating):
+        return partial(generate, relay, dialect, endpoint)
+
+    async def answer(scope: Scope, receive: Receive, send: Send) -> None:
+        await relay.check_serving()
+        response = _models(relay) if endpoint.path == "/v1/models" else await _pass_on(relay, dialect, scope, receive)
+        await response(scope, receive, send)
+
+    return answer
+
+
+def _models(relay: Relay) -> Response:
+    ready = [replica for replica in relay.fleet.serving(None, None) if replica.takes_requests]
+    cards = {name: card for replica in ready for name, card in replica.models.items()}
+    return Response(ascii_json({"object": "list", "data": list(cards.values())}), media_type=JSON)
+
+
+async def _pass_on(relay: Relay, dialect: Dialect, scope: Scope, receive: Receive) -> Response:
+    request, body = Request(scope, receive), b""
+    ticket = ticket_for(request)
+    if request.method == "POST":
+        body = await read_body(request, relay.settings.max_body_bytes, dialect.needs_json_type)
+        model = (await read_fields(body)).get("model") if body else None
+        ticket.model = model if isinstance(model, str) else None
+    ready = await relay.fleet.ready_among(suitable(relay, dialect, ticket))
+    if ticket.route in ADAPTER_PATHS:
+        return await _ask_all(ready, request, ticket, body)
+    stored = next(iter(request.path_params.values()), None)  # only one replica has what such a path names
+    author, failures, error = author_of(relay, stored), 0, None
+    for replica in sorted(ready, key=lambda each: (each is not author, each.outstanding)):
+        try:
+            return await _ask(replica, request, ticket, body)
+        except ReplicaError as refusal:
+            if not (stored and refusal.status == 404):
+                raise
+            error = refusal
+        except Elsewhere as failure:
+            error = failure.error
+            if (failures := failures + 1) == MAX_ATTEMPTS:
+                break
+    raise error or no_replica()
+
+
+async def _ask_all(replicas: list[Replica], request: Request, ticket: Ticket, body: bytes) -> Response:
+    answers = await asyncio.gather(*(_ask(each, request, ticket, body) for each in replicas), return_exceptions=True)
+    for _ in range(2):  # a check that was under way may have missed the change
+        await asyncio.wait([replica.check() for replica in replicas])
+    errors = {
+        replica.url: answer.error if isinstance(answer, Elsewhere) else answer
+        for replica, answer in zip(replicas, answers, strict=True)
+        if isinstance(answer, BaseException)
+    }
+    if errors and len(errors) < len(replicas):
+        raise HttpError(502, f"this failed on {', '.join(errors)} alone ({next(iter(errors.values()))}): send it again")
+    if isinstance(first := next(iter(errors.values()), answers[0]), BaseException):
+        raise first
+    return first
+
+
+async def _ask(replica: Replica, request: Request, ticket: Ticket, body: bytes) -> Response:
+    async def exchange() -> Response:
+        async with await forward(replica, request, ticket, body, terms_for(ticket)) as response:
+            if response.status != 200:
+                raise await refusal_in(response, replica)
+            return Response(await response.read(), headers=returned_headers(response))
+
+    try:
+        return await asyncio.wait_for(exchange(), _PATIENCE_SECONDS)
+    except UNREACHABLE:
+        replica.check()
+        raise Elsewhere(HttpError(502, "the replica did not answer: try again")) from None

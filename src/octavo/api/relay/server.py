@@ -1,0 +1,30 @@
+"""A gateway's life."""
+
+import logging
+from functools import partial
+
+from starlette.types import ASGIApp
+
+from octavo.api.app import create_app
+from octavo.api.host import Host, with_defaults
+from octavo.api.listener import allow_many_connections
+from octavo.api.relay.front import Relay
+from octavo.api.relay.routes import relayed_app
+from octavo.api.watching import watch
+from octavo.core.server_settings import GatewaySettings
+
+logger = logging.getLogger(__name__)
+
+
+class Gateway(Host):
+    def __init__(self, settings: GatewaySettings, front: type[Relay] = Relay) -> None:
+        settings = with_defaults(settings)
+        self.relay = front(settings)
+        self.fleet = self.relay.fleet
+        allow_many_connections()
+        super().__init__(settings)
+
+    def _build(self) -> tuple[Relay, ASGIApp]:
+        app = create_app(self.relay, partial(relayed_app, self.relay), watch(self.relay))
+        self.loop.call_soon(lambda: logger.info("The gateway listens on %s, %s", self.url, self.access))
+        return self.relay, app

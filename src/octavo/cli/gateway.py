@@ -1,0 +1,21 @@
+"""`octavo gateway`"""
+
+from octavo.cli.command import Command, Given, UsageError
+from octavo.core.server_settings import GatewaySettings
+
+
+def run(given: Given) -> None:
+    from octavo.api.relay import Gateway
+    from octavo.gateway.pools import read_pools
+
+    settings = given[GatewaySettings]
+    bare = [pool.name for pool in read_pools(settings.pools) if not pool.settings.upstreams]
+    if bare and not settings.upstream:
+        whom = f"the pool {bare[0]!r} has" if settings.pools else "there are"
+        raise UsageError(f"{whom} no replicas: give --upstream http://host:8000")
+    if settings.upstream and not bare:
+        raise UsageError("every pool lists its own upstreams, so --upstream would get no requests: leave it out")
+    Gateway(settings).run()
+
+
+GATEWAY = Command("gateway", "--upstream URL ... [flags]", "guard and balance several servers", (GatewaySettings,), run)

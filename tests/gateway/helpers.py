@@ -1,0 +1,173 @@
+"""A real gateway on a loopback port, and a stand-in for a server that is not octavo."""
+
+import asyncio
+import json
+import socket
+import threading
+import time
+from contextlib import contextmanager, suppress
+
+import yaml
+from aiohttp import web
+
+from octavo.api.relay import Gateway
+from octavo.core.server_settings import GatewaySettings
+from tests.api.helpers import PATIENCE, Running, eventually
+
+ADMIN = {"authorization": "Bearer root"}
+
+
+def key(name):
+    return {"authorization": f"Bearer sk-{name}"}
+
+
+def tenants_file(folder, **tenants):
+    """Each tenant's key is `sk-` and its name."""
+    path, draft = folder / "tenants.yaml", folder / "draft.yaml"
+    listed = [{"name": name, "keys": [f"sk-{name}"], **limits} for name, limits in tenants.items()]
+    draft.write_text(yaml.safe_dump({"tenants": listed}))
+    draft.replace(path)
+    return str(path)
+
+
+@contextmanager
+def gateway(*upstreams, wait=True, **settings):
+    """Gives a `Running`, which also has the `relay`. An upstream is a URL, or has one."""
+    urls = tuple(getattr(upstream, "url", upstream) for upstream in upstreams)
+    settings = {"health_interval": 0.1, "admin_key": ("root",)} | settings
+    host = Gateway(GatewaySettings(host="127.0.0.1", port=0, upstream=urls, **settings))
+    running, thread = Running(host, None), threading.Thread(target=host.run, daemon=True)
+    running.relay = host.relay
+    running.replicas = lambda: running.http.get("/admin/replicas", headers=ADMIN).json()["data"]
+    thread.start()
+    try:
+        eventually(running.is_ready)
+        if wait:
+            eventually(lambda: all(replica.problem is None for replica in list(host.fleet.replicas.values())))
+        yield running
+    finally:
+        running.http.close()
+        running.openai.close()
+        host.stop()
+        thread.join(PATIENCE)
+    assert not thread.is_alive()
+
+
+class Link:
+    """A TCP link to a server. Once it has carried `break_after` more bytes of answers to POSTs, it breaks, once."""
+
+    def __init__(self, server):
+        self._address = ("127.0.0.1", int(server.url.rpartition(":")[2]))
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
+        self.break_after = None
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        with suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                near, far = self._listener.accept()[0], socket.create_connection(self._address)
+                posting = threading.Event()
+                threading.Thread(target=self._up, args=(near, far, posting), daemon=True).start()
+                threading.Thread(target=self._down, args=(near, far, posting), daemon=True).start()
+
+    def _up(self, near, far, posting):
+        with suppress(OSError):
+            while data := near.recv(65536):
+                if data.startswith((b"POST ", b"GET ")):
+                    (posting.set if data.startswith(b"POST ") else posting.clear)()
+                far.sendall(data)
+            far.shutdown(socket.SHUT_RDWR)
+
+    def _down(self, near, far, posting):
+        with near, far, suppress(OSError):
+            while data := far.recv(65536):
+                if posting.is_set() and self.break_after is not None:
+                    if len(data) > self.break_after:
+                        data, self.break_after = data[: self.break_after], None
+                        near.sendall(data)
+                        time.sleep(0.05)  # or else the gateway would hear of the break first, and discard the rest
+                        break
+                    self.break_after -= len(data)
+                near.sendall(data)
+            near.shutdown(socket.SHUT_RDWR)
+            far.shutdown(socket.SHUT_RDWR)
+
+
+class Foreign:
+    """Speaks just enough of OpenAI's API. It says `tokens` words, unless `max_tokens` is fewer."""
+
+    def __init__(self, name="other", host="127.0.0.1", port=0):
+        self.name, self.tokens, self.status, self.healthy, self.break_at = name, 5, 200, True, None
+        self.gate, self.requests, self.open = threading.Event(), [], 0
+        self.gate.set()
+        self._socket = socket.create_server((host, port))
+        self.port = self._socket.getsockname()[1]
+        self.url = f"http://{host}:{self.port}"
+
+    def __enter__(self):
+        self._loop, app = asyncio.new_event_loop(), web.Application()
+        app.router.add_get("/v1/models", self._models)
+        app.router.add_get("/health", self._health)
+        app.router.add_post("/v1/{route:.*}", self._complete)
+        self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01, access_log=None)
+        self._loop.run_until_complete(self._runner.setup())
+        self._loop.run_until_complete(web.SockSite(self._runner, self._socket).start())
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_):
+        if not self._loop.is_closed():
+            asyncio.run_coroutine_threadsafe(self._runner.cleanup(), self._loop).result(PATIENCE)
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+            self._loop.close()
+
+    async def _models(self, request):
+        return web.json_response({"object": "list", "data": [{"id": self.name, "object": "model"}]})
+
+    async def _health(self, request):
+        return web.Response(status=200 if self.healthy else 503)
+
+    async def _complete(self, request):
+        body = await request.json()
+        self.requests.append((dict(request.headers), body))
+        self.open += 1
+        try:
+            while not self.gate.is_set():
+                await asyncio.sleep(0.005)
+            return await self._answer(request, body)
+        finally:
+            self.open -= 1
+
+    async def _answer(self, request, body):
+        if self.status != 200:
+            return web.json_response({"error": {"message": f"{self.name} says no"}}, status=self.status)
+        count = min(self.tokens, body.get("max_tokens", self.tokens))
+        usage = {"prompt_tokens": 7, "completion_tokens": count, "total_tokens": 7 + count}
+        if not body.get("stream"):
+            return web.json_response({"choices": [{"index": 0, "text": "word " * count}], "usage": usage})
+        response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+        await response.prepare(request)
+        events = [{"choices": [{"index": 0, "text": "word "}]}] * count
+        if body.get("stream_options", {}).get("include_usage"):
+            events.append({"choices": [], "usage": usage})
+        for index, event in enumerate(events):
+            text = f"data: {json.dumps(event)}\n\n".encode()
+            await response.write(text[:20])
+            await asyncio.sleep(0.001)
+            if index == self.break_at:
+                request.transport.abort()
+                return response
+            await response.write(text[20:])
+        await response.write(b"data: [DONE]\n\n")
+        return response

@@ -1,0 +1,206 @@
+"""Queues, pools, timeouts, admins, slow clients and draining."""
+
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import httpx
+import pytest
+
+from tests.api.helpers import PATIENCE, eventually, events_of, serving
+from tests.gateway.helpers import ADMIN, Foreign, gateway
+
+SHORT = {"prompt": list(range(10, 20)), "max_tokens": 4}
+LONG = SHORT | {"max_tokens": 200, "ignore_eos": True}
+POOLS = """\
+pools:
+  - {name: short, max_prompt_tokens: 32, max_output_tokens: 16}
+  - {name: long, max_prompt_tokens: 100, max_concurrent: 1, max_queued: 1, priority: 1}
+"""
+
+
+@pytest.fixture(params=["server", "gateway"])
+def start(request, tiny_llama):
+    @contextmanager
+    def started(engine=None, **settings):
+        if request.param == "server":
+            with serving(tiny_llama, engine=engine, admin_key=("root",), **settings) as running:
+                yield running
+        else:
+            with serving(tiny_llama, engine=engine) as replica, gateway(replica, **settings) as running:
+                running.executor = replica.executor
+                yield running
+
+    return started
+
+
+def listed(front):
+    return front.http.get("/admin/requests", headers=ADMIN).json()["data"]
+
+
+def admitted(front):
+    return [each for each in listed(front) if each["pool"]]
+
+
+def set_limits(front, **limits):
+    return front.http.patch("/admin/limits", json=limits, headers=ADMIN)
+
+
+def test_past_a_bound_of_the_queue_each_call_is_refused_at_once(start):
+    with start(max_num_queued_reqs=5) as front, ThreadPoolExecutor(25) as pool:
+        for limits, reason, served in (({}, "max_num_queued_reqs", 5), ({"max_num_queued_tokens": 35}, "_tokens", 3)):
+            assert set_limits(front, **limits).json()["max_num_queued_reqs"] == 5
+            front.executor.gate.clear()
+            calls = [pool.submit(front.post, SHORT | {"stream": True}) for _ in range(25)]
+            eventually(lambda calls=calls, served=served: sum(call.done() for call in calls) == 25 - served)
+            refusals = [call.result() for call in calls if call.done()]
+            assert {(each.status_code, each.headers["retry-after"]) for each in refusals} == {(503, "1")}
+            front.executor.gate.set()
+            assert sum(call.result().status_code == 200 for call in calls) == served
+            assert front.metric("octavo_rejections_total", reason + '"') == 25 - served
+        assert front.http.get("/load").json() == {"server_load": 0}
+        assert front.post(SHORT | {"prompt": [11] * 99}).status_code == 200, "any request fits an empty queue"
+        for wrong in ({"queue_timeout": -1}, {"queue_timeot": 1}, {"max_num_queued_reqs": "many"}):
+            assert set_limits(front, **wrong).status_code == 400
+
+
+def test_a_burst_of_200_is_served_by_default(start):
+    with start() as front, ThreadPoolExecutor(200) as pool:
+        client = httpx.Client(limits=httpx.Limits(max_connections=None), timeout=PATIENCE, trust_env=False)
+        front.executor.gate.clear()
+        calls = [pool.submit(client.post, front.url + "/v1/completions", json=SHORT) for _ in range(200)]
+        eventually(lambda: front.http.get("/load").json()["server_load"] == 200)
+        front.executor.gate.set()
+        assert {call.result().status_code for call in calls} == {200}
+        client.close()
+
+
+@pytest.mark.parametrize("limit", [{"queue_timeout": 0.2}, {"target_ttft_ms": 200}])
+def test_a_request_that_cannot_start_in_time_gets_a_503_and_no_stream(start, limit):
+    with start(engine={"max_num_seqs": 1}) as front:
+        front.executor.pause = 0.05
+        with front.http.stream("POST", "/v1/completions", json=LONG | {"stream": True}) as running:
+            pieces = running.iter_text()
+            text = ""
+            while text.count("data:") < 12:  # by then the cost model knows how slow steps are
+                text += next(pieces)
+            set_limits(front, **limit)
+            refusal = front.post(SHORT | {"stream": True})
+            front.executor.pause = 0
+            assert events_of(text + "".join(pieces))[-1]["choices"][0]["finish_reason"] == "length"
+        assert (refusal.status_code, refusal.headers["retry-after"]) == (503, "1")
+        assert front.metric("octavo_rejections_total", next(iter(limit)).removesuffix("_ms")) == 1
+        assert front.http.get("/v1/usage").json()["requests"] == 1
+
+
+def test_a_request_that_takes_too_long_or_is_cancelled_ends_with_an_error(start):
+    with start(request_timeout=0.3, max_output_tokens=150) as front, ThreadPoolExecutor(1) as pool:
+        front.executor.pause = 0.02
+        assert front.post(LONG).status_code == 504
+        set_limits(front, request_timeout=0)
+        call = pool.submit(front.post, LONG | {"stream": True})
+        eventually(lambda: [each["state"] for each in listed(front)] == ["generating"])
+        id = listed(front)[0]["id"]
+        assert front.http.delete(f"/admin/requests/{id}", headers=ADMIN).status_code == 200
+        first, *_, last = events_of(call.result().text)
+        assert first["id"] == f"cmpl-{id}" and "cancelled" in last["error"]["message"]
+        assert call.result().headers["x-octavo-max-tokens"] == "150"
+        assert front.http.delete(f"/admin/requests/{id}", headers=ADMIN).status_code == 404
+
+
+def test_a_full_pool_of_long_requests_delays_no_short_one(start, tmp_path):
+    (tmp_path / "pools.yaml").write_text(POOLS)
+    with start(pools=str(tmp_path / "pools.yaml")) as front, ThreadPoolExecutor(2) as pool:
+        front.executor.pause = 0.05
+        calls = [pool.submit(front.post, LONG) for _ in range(2)]
+        eventually(lambda: front.metric("octavo_pool_requests_waiting", "long") == 1)
+        refusal = front.post(LONG)
+        assert refusal.status_code == 503 and "pool 'long' is full" in refusal.text
+        assert front.post(SHORT).status_code == 200 and not any(call.done() for call in calls)
+        assert "no pool takes a prompt of 101 tokens" in front.post(SHORT | {"prompt": [11] * 101}).text
+        front.executor.pause = 0
+        assert [call.result().status_code for call in calls] == [200, 200]
+        assert front.metric("octavo_pool_requests_running") == front.metric("octavo_pool_requests_waiting") == 0
+
+
+def test_pools_have_their_own_replicas_and_timeouts(tmp_path):
+    with Foreign() as quick, Foreign() as slow, ThreadPoolExecutor(1) as pool:
+        pools = POOLS.replace("priority: 1", f"queue_timeout: 0.05, upstreams: ['{slow.url}']")
+        (tmp_path / "pools.yaml").write_text(pools)
+        with gateway(quick, pools=str(tmp_path / "pools.yaml")) as front:
+            slow.gate.clear()
+            call = pool.submit(front.post, LONG)
+            eventually(lambda: slow.open)
+            assert "--queue-timeout" in front.post(LONG).text and front.post(SHORT).status_code == 200
+            slow.gate.set()
+            assert call.result().status_code == 200
+    assert [[body["max_tokens"] for _, body in each.requests] for each in (quick, slow)] == [[4], [200]]
+
+
+@pytest.mark.parametrize("deadline", [PATIENCE, 0.1])
+def test_draining_turns_unready_and_lets_requests_finish_until_a_deadline(start, deadline):
+    with start(shutdown_timeout=deadline) as front, ThreadPoolExecutor(1) as pool:
+        front.executor.pause = 0.05
+        call = pool.submit(front.post, LONG)
+        eventually(lambda: admitted(front))
+        front.server.drain()
+        if deadline == PATIENCE:
+            eventually(lambda: front.http.get("/ready").status_code == 503)
+            assert front.is_ready() and front.post(SHORT).status_code == 503
+            front.executor.pause = 0
+        assert call.result().status_code == (200 if deadline == PATIENCE else 503)
+        eventually(front.server.loop.is_closed)
+
+
+def test_an_admin_drains_a_server_and_brings_it_back(start):
+    with start() as front:
+        for drained, status in ((True, 503), (False, 200)):
+            front.http.post("/admin/drain", json={"drained": drained}, headers=ADMIN)
+            assert (front.http.get("/ready").status_code, front.post(SHORT).status_code) == (status, status)
+        for wrong, status in (({"replicas": "x"}, 400), ({"replica": "x"}, 404)):
+            assert front.http.post("/admin/drain", json=wrong, headers=ADMIN).status_code == status
+        assert front.http.get("/ready").status_code == 200
+
+
+def connect(front, buffer=None):
+    connection = socket.socket()
+    if buffer:
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, buffer)
+    connection.settimeout(PATIENCE)
+    connection.connect(("127.0.0.1", int(front.url.rpartition(":")[2])))
+    return connection
+
+
+def test_a_reader_that_has_stalled_is_cut_off(start):
+    body = json.dumps(LONG | {"stream": True, "n": 2000, "logprobs": 20, "temperature": 1})
+    head = f"POST /v1/completions HTTP/1.1\r\ncontent-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n"
+    with start(slow_client_timeout=0.2) as front, connect(front, buffer=1024) as connection:
+        connection.sendall((head + body).encode())
+        eventually(lambda: 'outcome="disconnected"' in front.http.get("/metrics").text)
+        assert front.http.get("/v1/usage").json()["completion_tokens"] < 200 * 2000
+        assert front.post(SHORT).status_code == 200
+
+
+@pytest.mark.parametrize(
+    "sent",
+    [
+        b"",
+        b"GET /hea",
+        b"POST /v1/completions HTTP/1.1\r\ncontent-type: application/json\r\ncontent-length: 9\r\n\r\n{",
+    ],
+)
+def test_a_client_that_stops_sending_is_cut_off(sent):
+    with Foreign() as replica, gateway(replica, slow_client_timeout=0.1) as front, connect(front) as connection:
+        connection.sendall(sent)
+        assert connection.recv(1) == b""
+        eventually(lambda: not listed(front))
+
+
+def test_connections_and_heads_have_limits():
+    with Foreign() as replica, gateway(replica, max_connections=2, http_timeout_keep_alive=100) as front:
+        with connect(front) as second:
+            second.sendall(b"GET /health HTTP/1.1\r\nx: " + b"y" * 70_000)
+            assert second.recv(1000).startswith(b"HTTP/1.1 431")
+        with connect(front), connect(front) as third:
+            assert b"--max-connections" in third.recv(1000)

@@ -1,0 +1,124 @@
+"""The buckets by themselves, and shared through a real Redis."""
+
+import asyncio
+import os
+import random
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pytest
+
+from octavo.gateway.budgets import Budgets, Charge
+from octavo.gateway.pools import Pool, PoolSettings
+from octavo.gateway.shared_budgets import SharedBudgets
+from octavo.gateway.tenants import Tenant
+from tests.api.helpers import eventually
+from tests.gateway.helpers import ADMIN, Foreign, gateway, key, tenants_file
+
+needs_redis = pytest.mark.skipif(
+    not (shutil.which("redis-server") or os.environ.get("CI")), reason="needs redis-server"
+)
+
+
+@contextmanager
+def redis_at(folder):
+    path = folder / "redis"
+    command = ["redis-server", "--port", "0", "--unixsocket", path, "--save", "", "--dir", folder]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        try:
+            eventually(path.exists)
+            yield f"unix://{path}"
+        finally:
+            process.terminate()
+
+
+def test_no_order_of_charges_spends_more_than_the_buckets_gain():
+    rng, now = random.Random(0), 0.0
+    budgets, tenant = Budgets(lambda: now), Tenant("a", tokens_per_minute=600, requests_per_minute=30, max_concurrent=3)
+
+    async def run():
+        nonlocal now
+        running, tokens, requests = {}, 0, 0
+        for number in range(5000):
+            now += rng.expovariate(5)
+            if running and rng.random() < 0.3:
+                ticket = rng.choice(list(running))
+                tokens -= (unused := rng.randint(0, running.pop(ticket)))
+                await budgets.charge(tenant, Charge(ticket, -unused, 0, -1, forced=True))
+            elif not (await budgets.charge(tenant, Charge(str(number), wanted := rng.randint(1, 90), 1, 1))).short:
+                running[str(number)], tokens, requests = wanted, tokens + wanted, requests + 1
+            assert len(running) <= 3 and tokens <= 600 + 10 * now and requests <= 30 + now / 2
+        assert tokens > 7 * now, "and most of what they gain can be spent"
+
+    asyncio.run(run())
+
+
+@needs_redis
+def test_redis_decides_as_the_local_buckets_do(tmp_path):
+    tenant, rng = Tenant("a", tokens_per_minute=3, requests_per_minute=2, max_concurrent=2), random.Random(1)
+
+    async def run(url):
+        local, shared, outcomes = Budgets(), SharedBudgets(url), set()
+        for _ in range(300):
+            forced = rng.random() < 0.4
+            amounts = [rng.randint(-3, 1) if forced else rng.randint(0, 1) for _ in range(2)]
+            charge = Charge(str(rng.randrange(3)), *amounts, -rng.randint(0, 1) if forced else 1, forced)
+            ours, theirs = await local.charge(tenant, charge), await shared.charge(tenant, charge)
+            assert ours.short == theirs.short and ours[1:] == pytest.approx(theirs[1:], abs=0.5)
+            outcomes.add(ours.short)
+        assert shared.shared and len(outcomes) == 4
+        await shared._redis.aclose(close_connection_pool=True)
+
+    with redis_at(tmp_path) as url:
+        asyncio.run(run(url))
+
+
+@needs_redis
+def test_gateways_share_budgets_and_limit_alone_while_redis_is_down(tmp_path, caplog):
+    tenants = tenants_file(tmp_path, rare={"requests_per_minute": 3}, narrow={"max_concurrent": 1})
+    settings = {"tenants": tenants, "redis": f"unix://{tmp_path}/redis"}
+
+    def ask(front, tenant):
+        return front.post({"prompt": "x", "max_tokens": 2}, headers=key(tenant))
+
+    def is_shared(front):
+        return "octavo_redis_up 1.0" in front.http.get("/metrics", headers=ADMIN).text
+
+    with Foreign() as replica, gateway(replica, **settings) as one, gateway(replica, **settings) as two:
+        eventually(lambda: not is_shared(one) and not is_shared(two))
+        with redis_at(tmp_path), ThreadPoolExecutor(1) as pool:
+            eventually(lambda: is_shared(one) and is_shared(two))
+            replica.gate.clear()
+            call = pool.submit(ask, one, "narrow")
+            eventually(lambda: replica.open)
+            assert ask(two, "narrow").status_code == 429
+            replica.gate.set()
+            assert (call.result().status_code, ask(two, "narrow").status_code) == (200, 200)
+            totals = one.http.get("/v1/usage", headers=key("narrow")).json()
+            assert (totals["scope"], totals["requests"], totals["refused_requests"]) == ("all servers", 2, 1)
+            assert [ask(front, "rare").status_code for front in (one, two, one, two)] == [200, 200, 200, 429]
+        alone = [ask(one, "rare") for _ in range(2)]
+    assert [response.status_code for response in alone] == [200, 429], "it remembers the two that it let through"
+    assert alone[0].headers["x-octavo-budgets"] == "local" and "limits each tenant on its own" in caplog.text
+
+
+def test_a_pools_queue_is_shared_by_weight_and_survives_those_who_leave():
+    async def run():
+        pool, rng = Pool(PoolSettings("only", max_concurrent=1)), random.Random(0)
+        first = pool.enter(Tenant("first"), 1)
+        tenants = [Tenant("light")] * 100 + [Tenant("heavy", weight=3)] * 100
+        waiting = {pool.enter(tenant, 50): tenant.name for tenant in tenants}
+        for turn in rng.sample(list(waiting), 20):
+            pool.leave(turn)
+            del waiting[turn]
+        order = []
+        pool.leave(first)
+        while waiting:
+            (turn,) = (turn for turn in waiting if turn.done())
+            order.append(waiting.pop(turn))
+            pool.leave(turn)
+        assert 55 <= order[:80].count("heavy") <= 65 and (pool.running, pool.waiting) == (0, 0)
+
+    asyncio.run(run())

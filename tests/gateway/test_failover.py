@@ -1,0 +1,143 @@
+"""Streams that go on elsewhere, between real replicas."""
+
+import json
+import random
+from contextlib import ExitStack
+
+import pytest
+
+from tests.api.helpers import events_of, eventually, serving, user
+from tests.gateway.helpers import Link, gateway
+
+LONG = {"max_tokens": 60, "ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
+SCHEMA = {"type": "array", "items": {"type": "integer"}, "minItems": 30}
+BODIES = {
+    "greedy": {"prompt": "The tide", "temperature": 0},
+    "sampled": {"prompt": "The tide", "temperature": 1.2, "seed": 5, "frequency_penalty": 0.7, "min_tokens": 9},
+    "choices": {"prompt": ["The tide", "A moss"], "n": 2, "temperature": 1, "seed": 1, "stop": ["e e", "the"]},
+    "scored": {"prompt": "The tide is", "temperature": 0, "echo": True, "logprobs": 2},
+    "chat": {"messages": user("Name a moss."), "temperature": 1, "seed": 2, "logprobs": True, "top_logprobs": 2},
+    "grammar": {"messages": user("Count."), "temperature": 1, "seed": 3, "structured_outputs": {"json": SCHEMA}},
+}
+
+
+@pytest.fixture(scope="module")
+def fleet(tiny_llama):
+    with ExitStack() as stack:
+        replicas = [stack.enter_context(serving(tiny_llama)) for _ in range(2)]
+        links = [stack.enter_context(Link(replica)) for replica in replicas]
+        for replica in replicas:
+            replica.executor.pause = 0.003
+        yield stack.enter_context(gateway(*links)), replicas, links
+
+
+def joined(chunks):
+    """Each choice's text, scores and end, and the usage, whatever the chunks."""
+    choices = {}
+    for choice in (choice for chunk in chunks for choice in chunk["choices"]):
+        whole = choices.setdefault(choice["index"], {"text": "", "scores": [], "ends": [], "roles": 0})
+        delta, scores = choice.get("delta", {}), choice.get("logprobs") or {}
+        whole["text"] += choice.get("text") or delta.get("content") or ""
+        whole["scores"] += scores.get("content") or list(zip(*scores.values(), strict=True))
+        whole["ends"] += [choice["finish_reason"]] if choice["finish_reason"] else []
+        whole["roles"] += "role" in delta
+    assert len({(chunk["id"], chunk["created"]) for chunk in chunks}) == 1
+    return choices, chunks[-1]["usage"]["prompt_tokens"], chunks[-1]["usage"]["completion_tokens"]
+
+
+@pytest.mark.parametrize("name", BODIES)
+def test_a_stream_that_breaks_at_any_byte_reads_as_if_it_had_not(fleet, name):
+    front, replicas, links = fleet
+    body = LONG | BODIES[name]
+    expected, rng = joined(replicas[0].chunks(**body)), random.Random(name)
+    assert joined(front.chunks(**body)) == expected
+    before = front.relay.moves.total()
+    for offset in (10, *(rng.randrange(400, 1500) for _ in range(3))):
+        for link in links:  # the second attempt breaks too
+            link.break_after = offset
+        assert joined(front.chunks(**body)) == expected
+    assert front.relay.moves.total() >= before + 4
+    for link in links:
+        link.break_after = None
+    eventually(lambda: not any(replica.in_flight() for replica in replicas))
+    assert [(each["in_flight"], each["outstanding_tokens"]) for each in front.replicas()] == [(0, 0)] * 2
+
+
+def test_a_request_with_no_seed_keeps_the_one_that_it_was_given(fleet):
+    front, replicas, links = fleet
+    added = []
+    for replica, link in zip(replicas, links, strict=True):
+        link.break_after = 3000
+        engine = replica.server._service.catalog.entries[0].loaded.dispatcher._engine
+        engine.add = lambda *requests, add=engine.add: (added.extend(requests), add(*requests))
+    chunks = front.chunks(**LONG, prompt="The tide", temperature=1, return_token_ids=True)
+    tokens = [token for chunk in chunks for choice in chunk["choices"] for token in choice["token_ids"]]
+    assert len(added) > 1 and len({request.sampling.seed for request in added}) == 1
+    assert added[-1].output_ids and list(added[-1].output_ids) == tokens[: len(added[-1].output_ids)]
+    for link in links:
+        link.break_after = None
+
+
+def test_a_whole_answer_is_asked_for_again_and_charged_once(fleet):
+    front, replicas, links = fleet
+    body = {"prompt": "The tide", "temperature": 0, "max_tokens": 40, "ignore_eos": True}
+    before = front.http.get("/v1/usage").json()["completion_tokens"]
+    for link in links:
+        link.break_after = 450
+    assert front.answer(**body)["choices"] == replicas[0].answer(**body)["choices"]
+    assert [link.break_after for link in links] == [None, None]
+    assert front.http.get("/v1/usage").json()["completion_tokens"] == before + 40
+
+
+@pytest.mark.parametrize("fault", ["stops", "fails"])
+def test_a_stream_outlives_a_replica_that_stops_or_whose_engine_fails(tiny_llama, fleet, fault):
+    survivor, body = fleet[1][0], LONG | BODIES["sampled"]
+    with serving(tiny_llama) as doomed, gateway(doomed, survivor) as front:
+        doomed.executor.pause = 0.02
+        with front.http.stream("POST", "/v1/completions", json=body) as response:
+            pieces = response.iter_text()
+            text = next(pieces)
+            assert [each["in_flight"] for each in front.replicas()] == [1, 0]
+            if fault == "stops":
+                doomed.stop()
+            else:
+                doomed.executor.failure = RuntimeError("a fuse blew")
+            text += "".join(pieces)
+        assert joined(events_of(text)) == joined(survivor.chunks(**body))
+        assert front.metric("octavo_failovers_total", "resumed") == 1
+        eventually(lambda: [each["state"] for each in front.replicas()] == ["down", "up"])
+
+
+def test_with_nowhere_to_go_the_stream_ends_with_an_error(tiny_llama):
+    with serving(tiny_llama) as only, gateway(only) as front:
+        only.executor.pause = 0.02
+        with front.http.stream("POST", "/v1/completions", json=LONG | BODIES["greedy"]) as response:
+            pieces = response.iter_text()
+            text = next(pieces)
+            only.stop()
+            assert events_of(text + "".join(pieces))[-1]["error"]["code"] == 503
+        eventually(lambda: front.http.get("/ready").status_code == 503)
+        refusal = front.post({"prompt": "x"})
+        assert (refusal.status_code, refusal.headers["retry-after"]) == (503, "1")
+        assert front.is_ready(), "a gateway with no replicas needs no restart"
+
+
+def test_a_replica_with_another_tokenizer_does_not_go_on(tiny_llama, fleet):
+    template = "{% for message in messages %}{{ message.content }}!{% endfor %}"
+    link = fleet[2][0]
+    with serving(tiny_llama, engine={"chat_template": template}) as unlike, gateway(link, unlike) as front:
+        link.break_after = 3000
+        chunks = events_of(front.post(LONG | BODIES["chat"]).text)
+        # The first replica is tried again once it has passed a check, so the answer may still be completed there.
+        if "error" not in chunks[-1]:
+            assert joined(chunks) == joined(fleet[1][0].chunks(**LONG | BODIES["chat"]))
+        assert unlike.metric("vllm:generation_tokens_total") == 0
+        assert unlike.metric("octavo_requests_total", "invalid") == 1
+
+
+@pytest.mark.parametrize("history", [b"\xc1", b"\x92\x01\x02", b"[]"])
+def test_a_damaged_history_is_refused(fleet, history):
+    terms = {"version": 1, "id": "0" * 16, "tenant": "x", "history": len(history)}
+    headers = {"x-octavo-terms": json.dumps(terms), "content-type": "application/json"}
+    response = fleet[1][0].http.post("/v1/completions", content=history + b'{"prompt": "x"}', headers=headers)
+    assert response.status_code == 400 and "history" in response.text

@@ -1,0 +1,106 @@
+"""The files of tenants and pools, and the spelling of upstreams."""
+
+import random
+
+import pytest
+
+from octavo.core.errors import StartupError
+from octavo.core.server_settings import FrontSettings
+from octavo.gateway.pools import read_pools
+from octavo.gateway.replica import read_upstream
+from octavo.gateway.tenants import Tenant, Tenants
+
+CLEAN = """\
+tenants:
+  - name: search
+    keys: [sk-one, 0123]
+    tokens_per_minute: 20000
+    weight: 2
+    role: admin
+"""
+SEARCH = Tenant("search", tokens_per_minute=20000, weight=2, role="admin")
+
+
+def tenants_in(tmp_path, content):
+    path = tmp_path / "tenants.yaml"
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return Tenants(FrontSettings(tenants=str(path)))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        "\ufeff" + CLEAN.replace("\n", "\r\n\r\n"),
+        CLEAN.encode("utf-16"),
+        "---\nversion: 1\n" + CLEAN.replace("  ", "\t"),
+        CLEAN.replace("tokens_per_minute: 20000", "Tokens-Per-Minute: 20,000").replace("admin", "Admin"),
+        CLEAN.replace("20000", "20k") + "    max_tokens:\n",
+        CLEAN.replace("weight: 2", "<<: {weight: 2, role: client}"),
+    ],
+)
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path, content):
+    tenants = tenants_in(tmp_path, content)
+    assert [tenants.find(key) for key in (b"sk-one", b"0123", b"123", b"")] == [SEARCH, SEARCH, None, None]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (CLEAN + "    max_token: 3\n", "line 7: this field is unknown; did you mean max_tokens"),
+        (CLEAN + "    weight: 3\n", "line 7: weight is given twice"),
+        (CLEAN + "    max_concurrent: 0\n", "line 7: max_concurrent must be a whole number from 1"),
+        (CLEAN + "    max_concurrent: 1.5\n", "line 7: max_concurrent must be a whole number"),
+        (CLEAN + "  - name: search\n", "line 7: the name 'search' is used twice"),
+        (CLEAN + "  - keys: [sk-two]\n", "line 7: this item needs a name"),
+        (CLEAN + "  - {name: other, keys: sk-one}\n", "line 7: a key here belongs to 'search' too"),
+        (CLEAN + "  - {name: other, keys: ['sha256:abc']}\n", "line 7: sha256: must be followed"),
+        (CLEAN + "  - {name: other, keys: ['env:NO_SUCH_KEY']}\n", "line 7: the variable NO_SUCH_KEY is not set"),
+        (CLEAN + "  - name: other\n    keys: sk-two, sk-three\n", "line 7: a key has a space in it"),
+        (CLEAN.replace("0123]", "0123"), "line 4 is not valid YAML"),
+        ("version: 2\n" + CLEAN, "line 1: this octavo reads version 1"),
+        ("- name: search\n", "line 1: fields are expected"),
+        ("# nothing\n", "is empty"),
+    ],
+)
+def test_an_error_names_its_line_and_no_key(tmp_path, content, message):
+    with pytest.raises(StartupError, match=message) as raised:
+        tenants_in(tmp_path, content)
+    assert "sk-" not in str(raised.value)
+
+
+def test_a_mangled_file_is_read_or_refused_and_nothing_else(tmp_path):
+    rng, refused = random.Random(0), 0
+    for _ in range(400):
+        text = list(CLEAN)
+        for _ in range(rng.randint(1, 3)):
+            at = rng.randrange(len(text))
+            text[at : at + rng.randint(0, 4)] = rng.choice([*"[]{}:-&*!?|>'\"#\n\t\0 ", "<<: ", "*a", "&a ", "1e999"])
+        try:
+            tenants_in(tmp_path, "".join(text))
+        except StartupError:
+            refused += 1
+    assert 100 < refused < 400
+
+
+@pytest.mark.parametrize(
+    ("listed", "message"),
+    [
+        ("[{name: long}, {name: short, max_prompt_tokens: 9}]", "'long' takes every request of this pool"),
+        ("[{name: short, max_queued: 9}]", "only past its max_concurrent"),
+        ("[]", "lists no pools"),
+    ],
+)
+def test_pools_that_cannot_work_are_refused(tmp_path, listed, message):
+    (tmp_path / "pools.yaml").write_text(f"pools: {listed}")
+    with pytest.raises(StartupError, match=message):
+        read_pools(str(tmp_path / "pools.yaml"))
+
+
+def test_the_spellings_of_an_upstream():
+    assert read_upstream("HTTP://Box:8000/v1/") == read_upstream("box:8000") == ("http://box:8000", 1, False)
+    assert read_upstream("dns+https://box/llm=0.05") == ("https://box/llm", 0.05, True)
+    for wrong in ("ftp://box", "http://", "box:port", "box=-1", "box=nan", "http://me:secret@box", "a:1,b:2"):
+        with pytest.raises(StartupError) as raised:
+            read_upstream(wrong)
+        assert "secret" not in str(raised.value)

@@ -1,0 +1,199 @@
+"""Routing, health and discovery, with replicas that are not octavo."""
+
+import json
+import random
+import socket
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+
+from octavo.gateway.routing import Router, Target, prefix_of
+from tests.api.helpers import eventually, events_of, serving, user
+from tests.gateway.helpers import ADMIN, Foreign, gateway, key, tenants_file
+
+BODY = {"prompt": "The tide", "max_tokens": 9}
+
+
+def states(front):
+    return [each["state"] for each in front.replicas()]
+
+
+def test_a_body_passes_as_it_is_and_the_callers_key_does_not():
+    body = BODY | {"images": ["x"], "stop": None}
+    with Foreign() as replica, gateway(replica, api_key=("sk-a",), upstream_api_key="inner") as front:
+        response = front.post(body, headers=key("a") | {"x-request-id": "kiln-4", "cookie": "a=b"})
+        assert response.json()["choices"][0]["text"] == "word " * 5
+        assert [card.id for card in front.openai.with_options(api_key="sk-a").models.list()] == ["other"]
+    headers, received = replica.requests[0]
+    headers = {name.lower(): value for name, value in headers.items()}
+    assert received == body and (headers["authorization"], headers["x-request-id"]) == ("Bearer inner", "kiln-4")
+    assert not {"cookie", "x-octavo-terms"} & headers.keys()
+
+
+@pytest.mark.parametrize("options", [{}, {"stream_options": {"include_usage": True}}])
+def test_a_tenants_terms_reach_it_and_its_usage_is_counted(tmp_path, options):
+    tenants = tenants_file(tmp_path, a={"max_tokens": 3}, b={})
+    with Foreign() as replica, gateway(replica, tenants=tenants) as front:
+        for asked in ({"max_tokens": 9}, {}):
+            response = front.post({"messages": user("Hi"), "stream": True} | asked | options, headers=key("a"))
+            assert ["usage" in chunk for chunk in events_of(response.text)] == [False] * 3 + [True] * bool(options)
+            assert response.headers["x-octavo-max-tokens"] == "3"
+        front.post(BODY, headers=key("b"))
+        totals = [front.http.get("/v1/usage", headers=key(name)).json() for name in "ab"]
+    assert [(each["prompt_tokens"], each["completion_tokens"]) for each in totals] == [(14, 6), (7, 5)]
+    salts = [body["cache_salt"] for _, body in replica.requests]
+    assert salts[0] == salts[1] != salts[2]
+
+
+def test_an_error_before_the_first_byte_is_tried_elsewhere_and_one_after_it_is_told():
+    with Foreign("a") as first, Foreign("b") as second, gateway(first, second, routing="round-robin") as front:
+        for fault in ({"status": 503}, {"status": 500}, {"status": 200, "break_at": 0}):
+            vars(first).update(fault)
+            eventually(lambda: states(front) == ["up", "up"])
+            before = len(first.requests)
+            assert [len(front.chunks(**BODY)) for _ in range(2)] == [5, 5] and len(first.requests) > before
+        first.status = second.status = 400
+        before = len(first.requests + second.requests)
+        assert "says no" in front.post(BODY).json()["error"]["message"]
+        assert len(first.requests + second.requests) == before + 1
+        first.status = second.status = 503
+        assert front.post(BODY).status_code == 503 and front.metric("octavo_rejections_total", "replicas_busy") == 1
+        first.status = second.status = 200
+        first.break_at = second.break_at = 3
+        *words, last = front.chunks(**BODY)
+        assert all(word["choices"] for word in words) and last["error"]["code"] == 502
+
+
+def test_a_replica_is_ejected_and_returns_and_can_be_drained():
+    with Foreign() as first, Foreign() as second, gateway(first, second) as front:
+
+        def served_by_first():
+            before = len(first.requests)
+            assert {front.post(BODY | {"prompt": f"text {before} {n}"}).status_code for n in range(4)} == {200}
+            return len(first.requests) > before
+
+        for healthy in (False, True):
+            first.healthy = healthy
+            eventually(lambda healthy=healthy: states(front) == ["up" if healthy else "down", "up"])
+            assert served_by_first() == healthy
+        for drained in (True, False):
+            front.http.post("/admin/drain", json={"replica": first.url + "/", "drained": drained}, headers=ADMIN)
+            assert states(front)[0] == ("drained" if drained else "up")
+            first.requests.append(None)  # so that the prompts are new
+            assert served_by_first() != drained
+
+
+def test_a_replica_that_has_just_come_back_is_found_without_waiting_for_its_check():
+    with Foreign() as replica:
+        replica.healthy = False
+        with gateway(replica, wait=False, health_interval=1000) as front:
+            assert front.post(BODY).status_code == 503
+            replica.healthy = True
+            assert front.post(BODY).status_code == 200
+
+
+def test_requests_leave_a_replica_that_is_stuck():
+    with Foreign() as stuck, Foreign() as sound, gateway(stuck, sound) as front, ThreadPoolExecutor(1) as pool:
+        stuck.gate.clear()
+        call = pool.submit(front.post, BODY)
+        eventually(lambda: stuck.open)
+        stuck.healthy = False
+        assert call.result().status_code == 200 and len(sound.requests) == 1
+
+
+def test_a_caller_who_leaves_is_followed_by_the_gateway():
+    with Foreign() as replica, gateway(replica) as front:
+        replica.gate.clear()
+        with socket.create_connection(("127.0.0.1", httpx.URL(front.url).port)) as connection:
+            body = json.dumps(BODY)
+            head = f"POST /v1/completions HTTP/1.1\r\ncontent-type: application/json\r\ncontent-length: {len(body)}"
+            connection.sendall(f"{head}\r\n\r\n{body}".encode())
+            eventually(lambda: replica.open)
+        eventually(lambda: not replica.open and front.replicas()[0]["outstanding_tokens"] == 0)
+
+
+def test_a_silent_stream_gets_comments():
+    with Foreign() as replica, gateway(replica, sse_keep_alive_interval=0.05) as front:
+        replica.gate.clear()
+        with front.http.stream("POST", "/v1/completions", json=BODY | {"stream": True}) as response:
+            pieces = response.iter_text()
+            assert next(pieces).startswith(": keep-alive\n\n")
+            replica.gate.set()
+            assert "".join(pieces).count("word") == 5
+
+
+def test_a_model_goes_to_the_replicas_that_have_it(tiny_llama):
+    with Foreign() as other, serving(tiny_llama, served_model_name=("tiny",)) as ours, gateway(other, ours) as front:
+        assert [each["kind"] for each in front.replicas()] == ["other", "octavo"]
+        assert {card.id for card in front.openai.models.list()} == {"other", "tiny"}
+        for _ in range(3):
+            assert front.answer(**BODY, model="tiny")["model"] == "tiny" and "model" not in front.answer(
+                **BODY, model="other"
+            )
+        counted = front.http.post("/tokenize", json={"model": "tiny", "prompt": "The tide"})
+        assert counted.json() == ours.http.post("/tokenize", json={"prompt": "The tide"}).json()
+
+
+def test_replicas_come_and_go_with_a_name(monkeypatch):
+    addresses, real = ["127.0.0.2"], socket.getaddrinfo
+
+    def look_up(name, *more, **options):
+        if name != "replicas.test":
+            return real(name, *more, **options)
+        if not addresses:
+            raise socket.gaierror("the name server is away")
+        return [(socket.AF_INET, socket.SOCK_STREAM, 0, "", (address, 0)) for address in addresses]
+
+    monkeypatch.setattr(socket, "getaddrinfo", look_up)
+    with (
+        Foreign(host="127.0.0.2") as first,
+        Foreign(host="127.0.0.3", port=first.port) as second,
+        gateway(f"dns+http://replicas.test:{first.port}") as front,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        first.gate.clear()
+        call = pool.submit(front.post, BODY)
+        eventually(lambda: first.open)
+        addresses[:] = ["127.0.0.3"]
+        eventually(lambda: states(front) == ["up", "up"])
+        assert front.post(BODY).status_code == 200 and len(second.requests) == 1
+        first.gate.set()
+        assert call.result().status_code == 200
+        addresses.clear()
+        eventually(lambda: [each["replica"] for each in front.replicas()] == [second.url])
+        assert front.post(BODY).status_code == 200
+
+
+def test_each_turn_of_a_conversation_finds_its_replica():
+    with Foreign() as a, Foreign() as b, Foreign() as c, gateway(a, b, c) as front:
+        talks = [user(f"Question {number}?") for number in range(6)]
+        for _ in range(3):
+            for talk in random.sample(talks, len(talks)):
+                front.answer(messages=talk)
+                talk += [{"role": "assistant", "content": "Yes."}, *user("And then?")]
+    for replica in (a, b, c):
+        assert list(Counter(body["messages"][0]["content"] for _, body in replica.requests).values()) == [3, 3]
+
+
+def test_a_popular_prefix_spills_over_once_its_holder_is_overloaded():
+    router, targets = Router(), [Target() for _ in range(4)]
+    for number in range(200):
+        target, held = router.choose(targets, prefix_of("", [b"system " * 100, b"%d" % number]))
+        assert held or target.outstanding == 0
+        target.outstanding += 100
+    assert max(target.outstanding for target in targets) < 1.4 * 5000
+
+
+@pytest.mark.parametrize("policy", ["prefix", "least-tokens", "round-robin"])
+@pytest.mark.parametrize("concurrent", [0, 30])
+def test_a_weight_is_a_share_of_the_requests_at_any_load(policy, concurrent):
+    router, canary, running = Router(policy), Target(5), []
+    targets = [Target(47.5), canary, Target(47.5)]
+    for number in range(2000):
+        running.append(router.choose(targets, prefix_of("", [b"system " * 100, b"%d" % (number % 300)]))[0])
+        running[-1].outstanding += 100
+        if number >= concurrent:
+            running[number - concurrent].outstanding -= 100
+    assert 95 <= running.count(canary) <= 105

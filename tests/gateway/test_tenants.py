@@ -1,0 +1,205 @@
+"""Keys, roles and budgets, which a server and a gateway enforce alike."""
+
+import hashlib
+import logging
+import re
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import openai
+import pytest
+
+from tests.api.helpers import eventually, events_of, serving, user
+from tests.gateway.helpers import ADMIN, gateway, key, tenants_file
+
+TENANTS = {
+    "burst": {"tokens_per_minute": 400},
+    "small": {"tokens_per_minute": 250},
+    "open": {"tokens_per_minute": 200},
+    "open-streamed": {"tokens_per_minute": 200},
+    "rich": {"tokens_per_minute": 100_000},
+    "leaver": {"tokens_per_minute": 1000, "max_concurrent": 1},
+    "rare": {"requests_per_minute": 2},
+    "capped": {"max_tokens": 5},
+    "a": {"cache_group": "team"},
+    "b": {"cache_group": "team"},
+    "c": {},
+    "d": {},
+    "prometheus": {"role": "metrics"},
+    "boss": {"role": "admin"},
+}
+PROMPT = list(range(10, 20))
+
+
+@pytest.fixture(scope="module", params=["server", "gateway"])
+def front(request, tiny_llama, tmp_path_factory):
+    """Its `executor` is the engine's, wherever that runs."""
+    settings = {"tenants": tenants_file(tmp_path_factory.mktemp("tenants"), **TENANTS), "api_key": ("sk-flag",)}
+    if request.param == "server":
+        with serving(tiny_llama, admin_key=("root",), **settings) as running:
+            yield running
+    else:
+        with (
+            serving(tiny_llama, api_key=("inner",)) as replica,
+            gateway(replica, upstream_api_key="inner", **settings) as running,
+        ):
+            running.executor = replica.executor
+            yield running
+
+
+def ask(front, tenant, **body):
+    return front.post({"prompt": PROMPT, "ignore_eos": True} | body, headers=key(tenant))
+
+
+def usage(front, tenant):
+    return front.http.get("/v1/usage", headers=key(tenant)).json()
+
+
+@contextmanager
+def held(front):
+    front.executor.gate.clear()
+    try:
+        yield
+    finally:
+        front.executor.gate.set()
+
+
+def test_calls_that_arrive_together_cannot_overshoot_and_refusals_cost_nothing(front):
+    with ThreadPoolExecutor(8) as pool:
+        with held(front):
+            calls = [pool.submit(ask, front, "burst", max_tokens=140) for _ in range(8)]
+            eventually(lambda: sum(call.done() for call in calls) == 6)
+        responses = sorted((call.result() for call in calls), key=lambda response: response.status_code)
+    assert [response.status_code for response in responses] == [200] * 2 + [429] * 6
+    headers = responses[-1].headers
+    assert 1 <= int(headers["retry-after"]) <= 8 and headers["x-ratelimit-limit-tokens"] == "400"
+    assert 100 <= int(headers["x-ratelimit-remaining-tokens"]) < 150
+    assert re.fullmatch(r"[\d.]+s", headers["x-ratelimit-reset-tokens"])
+    assert "x-ratelimit-remaining-tokens" in responses[0].headers
+    totals = usage(front, "burst")
+    assert (totals["requests"], totals["refused_requests"], totals["total_tokens"]) == (2, 6, 300)
+
+
+def test_a_request_that_can_never_fit_is_told_so_and_not_retried(front):
+    client = front.openai.with_options(api_key="sk-small", max_retries=3)
+    with pytest.raises(openai.RateLimitError, match="never fit the budget of 250") as raised:
+        client.completions.create(model="", prompt=PROMPT, max_tokens=245)
+    assert "retry-after" not in raised.value.response.headers
+    assert usage(front, "small")["refused_requests"] == 1
+    assert ask(front, "small", max_tokens=9, temperature=-1).status_code == 400
+    assert ask(front, "small", max_tokens=240).status_code == 200, "neither cost anything"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_request_with_no_length_tops_up_until_the_budget_is_spent(front, stream):
+    tenant, body = (
+        "open-streamed" if stream else "open",
+        {"messages": user("Go."), "ignore_eos": True, "stream": stream},
+    )
+    front.executor.pause = 0.002
+    response = front.post(body, headers=key(tenant))
+    front.executor.pause = 0
+    last = events_of(response.text)[-1] if stream else response.json()
+    assert last["choices"][0]["finish_reason"] == "length"
+    before = usage(front, "rich")["completion_tokens"]
+    assert front.post(body, headers=key("rich")).status_code == 200
+    assert 128 <= usage(front, tenant)["completion_tokens"] < usage(front, "rich")["completion_tokens"] - before
+
+
+def test_a_caller_who_leaves_frees_the_slot_and_what_was_not_used(front):
+    body = {"prompt": PROMPT, "max_tokens": 240, "n": 4, "stream": True, "ignore_eos": True}
+    front.executor.pause = 0.05
+    with front.http.stream("POST", "/v1/completions", json=body, headers=key("leaver")) as response:
+        pieces = response.iter_bytes()
+        next(pieces)
+        second = ask(front, "leaver", max_tokens=1)
+    front.executor.pause = 0
+    assert second.status_code == 429 and "concurrent" in second.text
+    eventually(lambda: usage(front, "leaver")["in_flight"] == 0)
+    for _ in range(3):  # each must find the slot free, however quickly it follows
+        assert ask(front, "leaver", max_tokens=100).status_code == 200
+
+
+def test_requests_a_minute(front):
+    responses = [ask(front, "rare", max_tokens=1) for _ in range(3)]
+    assert [response.status_code for response in responses] == [200, 200, 429]
+    assert [response.headers["x-ratelimit-remaining-requests"] for response in responses] == ["1", "0", "0"]
+    assert 1 <= int(responses[2].headers["retry-after"]) <= 30
+
+
+@pytest.mark.parametrize("asked", [{"max_tokens": 10**6}, {"max_completion_tokens": "9"}, {}, {"max_tokens": 5}])
+def test_a_longer_request_is_capped_and_a_header_says_so(front, asked):
+    response = front.post({"messages": user("Go."), "ignore_eos": True} | asked, headers=key("capped"))
+    assert response.json()["usage"]["completion_tokens"] == 5
+    assert response.headers.get("x-octavo-max-tokens") == (None if asked == {"max_tokens": 5} else "5")
+
+
+def test_only_a_cache_group_shares_prefixes(front):
+    def cached(tenant, **body):
+        answer = ask(front, tenant, prompt=list(range(30, 80)), max_tokens=1, **body).json()
+        return answer["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    assert [cached(tenant) for tenant in ("a", "b", "c", "c", "d", "flag")] == [0, 48, 0, 48, 0, 0]
+    assert [cached("a", cache_salt="x"), cached("b", cache_salt="x"), cached("d", cache_salt="x")] == [0, 48, 0]
+
+
+def test_every_route_needs_a_key_of_the_right_role(front):
+    def statuses(path, method="GET"):
+        callers = ({}, key("wrong"), key("flag"), key("c"), key("prometheus"), key("boss"), ADMIN)
+        return [front.http.request(method, path, headers=headers).status_code for headers in callers]
+
+    assert statuses("/v1/models") == statuses("/v1/usage") == [401, 401, 200, 200, 403, 200, 200]
+    assert statuses("/metrics") == [401, 401, 403, 403, 200, 200, 200]
+    for path in ("/admin/requests", "/admin/limits", "/admin/replicas"):
+        assert statuses(path) == [401, 401, 403, 403, 403, 200, 200]
+    assert statuses("/v1/load_lora_adapter", "POST")[:5] == [401, 401, 403, 403, 403]
+    assert front.http.get("/v1/usage", headers={"x-api-key": "sk-d"}).json()["tenant"] == "d"
+    paths = front.http.get("/openapi.json").json()["paths"]
+    keyless = {
+        path
+        for path, methods in paths.items()
+        for method in methods
+        if front.http.request(method, path).status_code != 401 and not path.startswith("/dashboard/static")
+    }
+    assert keyless == {"/health", "/ready", "/ping", "/load", "/version", "/openapi.json", "/dashboard"}
+
+
+def test_a_client_cannot_pass_for_a_gateway(front):
+    terms = {"x-octavo-terms": '{"version": 1, "id": "0000000000000000", "tenant": "a"}'}
+    response = front.http.get("/v1/usage", headers=key("d") | terms)
+    assert response.status_code == 403 or response.json()["tenant"] == "d"
+
+
+def test_without_an_admin_the_admin_routes_are_off(tiny_llama):
+    with serving(tiny_llama, api_key=("root",)) as server:
+        response = server.http.get("/admin/requests", headers=ADMIN)
+        assert response.status_code == 404 and "--admin-key" in response.text
+
+
+def test_the_file_is_read_again_and_a_broken_edit_changes_nothing(tiny_llama, tmp_path, caplog, monkeypatch):
+    monkeypatch.setenv("SEARCH_KEY", "sk-env")
+    caplog.set_level(logging.DEBUG, "octavo")
+    path = Path(tenants_file(tmp_path, old={}))
+    with serving(tiny_llama, tenants=str(path), admin_key=("root",)) as server:
+
+        def known():
+            return [name for name in ("old", "env", "hashed") if ask(server, name, max_tokens=1).status_code == 200]
+
+        def file_is_sound():
+            return "octavo_tenants_file_ok 1.0" in server.http.get("/metrics", headers=ADMIN).text
+
+        assert known() == ["old"]
+        digest = hashlib.sha256(b"sk-hashed").hexdigest()
+        sound = f'tenants:\n  - name: search\n    keys: ["env:SEARCH_KEY", "sha256:{digest}"]\n'
+        path.write_text(sound)
+        assert known() == ["env", "hashed"] and file_is_sound()
+        for broken in (sound + "    weight: heavy\n", sound + "    sk-old: 1\n", ""):
+            path.write_text(broken)
+            assert known() == ["env", "hashed"] and not file_is_sound()
+        path.unlink()
+        assert known() == ["env", "hashed"]
+        path.write_text(sound.replace('"env:SEARCH_KEY"', "sk-old"))
+        assert known() == ["old", "hashed"] and file_is_sound()
+    assert f"{path}, line 4: weight must be a number" in caplog.text
+    assert "sk-" not in caplog.text
