@@ -57,7 +57,7 @@ def plan(capsys, *words):
 def test_the_plan_is_what_the_loader_decides(tiny_llama, monkeypatch, flags, memory):
     monkeypatch.setattr("octavo.backends.cpu.platform.usable_memory", lambda: memory)
     footprint, executor = planned(tiny_llama, **flags), loaded(tiny_llama, **flags)
-    assert (footprint.capacity, footprint.precision) == (executor.capacity, executor.device.precision)
+    assert (footprint.capacity, footprint.needs.precision) == (executor.capacity, executor.device.precision)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -67,7 +67,7 @@ def test_a_quantized_checkpoint_is_planned_from_its_config(folder, monkeypatch, 
     real = loaded(folder).capacity
     (folder / "model.safetensors").unlink()
     footprint = planned(folder)
-    assert abs(footprint.capacity.pages - real.pages) * footprint.page_bytes < 0.05 * footprint.weights
+    assert abs(footprint.capacity.pages - real.pages) * footprint.needs.page_bytes < 0.05 * footprint.needs.weights
 
 
 @pytest.mark.parametrize("window", [None, 48])
@@ -105,7 +105,7 @@ def test_the_gpu_plan_has_the_cuda_backends_sizes(tiny_llama):
             executor = open_executor(open_checkpoint(settings), settings)
             assert footprint.pool == sum(pages.nbytes for pages in executor.runner.model.pool)
             assert footprint.capacity.rows == executor.capacity.rows
-            assert footprint.precision == executor.device.precision
+            assert footprint.needs.precision == executor.device.precision
     """
     environment = os.environ | {"TRITON_INTERPRET": "1"}
     result = subprocess.run([sys.executable, "-c", script, tiny_llama], env=environment, capture_output=True, text=True)

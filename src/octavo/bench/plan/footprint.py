@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
+from octavo.backends.capacity import Needs, fit_capacity
 from octavo.core.errors import StartupError
 from octavo.core.executor import Capacity
+from octavo.core.settings import EngineSettings
 from octavo.kv.prefix import first_needed
 
 
@@ -12,18 +14,15 @@ class Footprint:
     """Sizes are in bytes."""
 
     device: str
-    precision: str
     memory: int
-    weights: int
-    work_space: int
-    runtime: int  # set aside for what is neither the model's nor a step's
-    page_bytes: int
+    needs: Needs
+    reserve: int  # for Python, the tokenizer and the server
     capacity: Capacity
     exact: bool = True
 
     @property
     def pool(self) -> int:
-        return self.capacity.pages * self.page_bytes
+        return self.capacity.pages * self.needs.page_bytes
 
     def pages_held(self, tokens: int) -> int:
         """The most that a sequence holds as it decodes to this length, which is just as it begins its last page."""
@@ -36,11 +35,19 @@ class Footprint:
         return (self.capacity.pages - whole) // self.pages_held(tokens) + 1 if tokens <= self.capacity.context else 0
 
 
-def room_for_kv(allowed: int, weights: int, rest: int) -> int:
-    if weights + rest >= allowed:
+def fit(needs: Needs, settings: EngineSettings, context: int, allowed: int) -> Capacity:
+    if (free := allowed - needs.weights - needs.work_space) <= 0:
         raise StartupError(
-            f"it does not fit: the weights need {weights / 1e9:.2f} GB and the work space {rest / 1e9:.2f} GB before "
-            f"any KV, but only {allowed / 1e9:.2f} GB can be used: try --quantization int4, a smaller model, more "
-            "memory or a higher --gpu-memory-utilization"
+            f"it does not fit: the weights need {needs.weights / 1e9:.2f} GB and the work space "
+            f"{needs.work_space / 1e9:.2f} GB before any KV, but only {max(allowed, 0) / 1e9:.2f} GB can be used: try "
+            "--quantization int4, --tensor-parallel-size over several devices, or a higher --gpu-memory-utilization"
         )
-    return allowed - weights - rest
+    return fit_capacity(
+        settings,
+        context,
+        needs.limits,
+        page_bytes=needs.page_bytes,
+        free_bytes=free,
+        idle_bytes=needs.idle_bytes,
+        windows=needs.windows,
+    )

@@ -84,28 +84,28 @@ def describe_footprint(
 ) -> list[str]:
     """Without `lengths`, a few up to the context are shown."""
     footprint = find_footprint(outline, settings, hardware)
-    capacity = footprint.capacity
-    per_token = footprint.page_bytes * len(capacity.windows) / capacity.page_size
+    capacity, needs = footprint.capacity, footprint.needs
+    per_token = needs.page_bytes * len(capacity.windows) / capacity.page_size
     lines = [
         f"Model       {settings.model}, {outline.parameters / 1e6:,.0f} million parameters",
         f"Device      {footprint.device}, {_size(footprint.memory)}{_certainty(footprint, hardware)}",
-        f"Precision   {footprint.precision}",
+        f"Precision   {needs.precision}",
         "",
     ]
     counts = {"ranks": settings.tensor_parallel_size, "replicas": hardware.replicas}
     if parts := [f"each of {count} {name}" for name, count in counts.items() if count > 1]:
         lines.append(f"For {' of '.join(parts)}:")
     lines += [
-        f"Weights     {_size(footprint.weights):>9}",
-        f"Work space  {_size(footprint.work_space):>9}  for steps of {capacity.rows:,} tokens",
-        f"Reserve     {_size(footprint.runtime):>9}  for the runtime",
+        f"Weights     {_size(needs.weights):>9}",
+        f"Work space  {_size(needs.work_space):>9}  for steps of {capacity.rows:,} tokens",
+        *[f"Reserve     {_size(footprint.reserve):>9}  for the runtime"] * bool(footprint.reserve),
         f"KV pool     {_size(footprint.pool):>9}  {capacity.tokens:,} tokens, at {_size(per_token)} each",
         "",
         f"{'Tokens':>9}{'KV each':>12}{'Sequences that fit':>21}",
     ]
     usual = [length for length in (512, 2048, 8192, 32768) if length < capacity.context]
     for length in lengths or [*usual, capacity.context]:
-        count, size = footprint.sequences(length), footprint.pages_held(length) * footprint.page_bytes
+        count, size = footprint.sequences(length), footprint.pages_held(length) * needs.page_bytes
         note = f"  (--max-num-seqs lets {capacity.sequences:,} run)" * (count > capacity.sequences)
         note += f"  (the context is {capacity.context:,})" * (length > capacity.context)
         lines.append(f"{length:>9,}{_size(size):>12}{count:>21,}{note}")

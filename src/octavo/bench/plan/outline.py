@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from octavo.backends.program import Program, weights_of
 from octavo.checkpoints import ModelConfig, open_checkpoint
-from octavo.checkpoints.codes import MOST_GROUP, Codes, Coding, group_within
+from octavo.checkpoints.codes import ALL_ROWS, MOST_GROUP, Codes, Coding, group_within
 from octavo.checkpoints.config import read_config
 from octavo.checkpoints.files import read_json
 from octavo.checkpoints.hub import locate
@@ -41,7 +41,7 @@ class _DeclaredWeights:
     def read(self, name: str, shape: Shape) -> Tensor:
         raise KeyError(name)
 
-    def read_codes(self, name: str) -> Codes:
+    def read_codes(self, name: str, rows: slice = ALL_ROWS) -> Codes:
         raise KeyError(name)
 
 
