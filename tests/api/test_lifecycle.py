@@ -230,7 +230,9 @@ def wake_ups(process):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_the_process_sleeps_when_idle_and_ends_streams_with_an_error_on_a_signal(tiny_llama):
     command = [sys.executable, "-m", "octavo", "serve", tiny_llama, "--host", "127.0.0.1", "--port", "0"]
-    with subprocess.Popen([*command, "--device", "cpu"], stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        [*command, "--device", "cpu", "--shutdown-timeout", "0"], stderr=subprocess.PIPE, text=True
+    ) as process:
         try:
             ready = next(line for line in process.stderr if "Ready" in line)
             url = ready.partition(" on ")[2].partition(",")[0] + "/v1/completions"
@@ -244,6 +246,6 @@ def test_the_process_sleeps_when_idle_and_ends_streams_with_an_error_on_a_signal
             with httpx.stream("POST", url, json=LONG | {"stream": True, "n": 200}, trust_env=False) as stream:
                 process.send_signal(signal.SIGTERM)
                 assert "shutting down" in events_of(stream.read().decode())[-1]["error"]["message"]
-            assert process.wait(PATIENCE) in (0, -signal.SIGTERM)
+            assert process.wait(PATIENCE) == 0
         finally:
             process.kill()

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import httpx
 import pytest
 
-from tests.api.helpers import PATIENCE, eventually, events_of, serving
+from tests.api.helpers import PATIENCE, events_of, eventually, serving
 from tests.gateway.helpers import ADMIN, Foreign, gateway
 
 SHORT = {"prompt": list(range(10, 20)), "max_tokens": 4}

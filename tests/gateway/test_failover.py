@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from octavo.engine.loop import Engine
 from tests.api.helpers import events_of, eventually, serving, user
 from tests.gateway.helpers import Link, gateway
 
@@ -63,13 +64,12 @@ def test_a_stream_that_breaks_at_any_byte_reads_as_if_it_had_not(fleet, name):
     assert [(each["in_flight"], each["outstanding_tokens"]) for each in front.replicas()] == [(0, 0)] * 2
 
 
-def test_a_request_with_no_seed_keeps_the_one_that_it_was_given(fleet):
-    front, replicas, links = fleet
-    added = []
-    for replica, link in zip(replicas, links, strict=True):
+def test_a_request_with_no_seed_keeps_the_one_that_it_was_given(fleet, monkeypatch):
+    front, _, links = fleet
+    added, add = [], Engine.add
+    monkeypatch.setattr(Engine, "add", lambda engine, request: (added.append(request), add(engine, request)))
+    for link in links:
         link.break_after = 3000
-        engine = replica.server._service.catalog.entries[0].loaded.dispatcher._engine
-        engine.add = lambda *requests, add=engine.add: (added.extend(requests), add(*requests))
     chunks = front.chunks(**LONG, prompt="The tide", temperature=1, return_token_ids=True)
     tokens = [token for chunk in chunks for choice in chunk["choices"] for token in choice["token_ids"]]
     assert len(added) > 1 and len({request.sampling.seed for request in added}) == 1
@@ -122,17 +122,20 @@ def test_with_nowhere_to_go_the_stream_ends_with_an_error(tiny_llama):
         assert front.is_ready(), "a gateway with no replicas needs no restart"
 
 
-def test_a_replica_with_another_tokenizer_does_not_go_on(tiny_llama, fleet):
+def test_a_replica_with_another_template_does_not_go_on(tiny_llama):
     template = "{% for message in messages %}{{ message.content }}!{% endfor %}"
-    link = fleet[2][0]
-    with serving(tiny_llama, engine={"chat_template": template}) as unlike, gateway(link, unlike) as front:
-        link.break_after = 3000
-        chunks = events_of(front.post(LONG | BODIES["chat"]).text)
-        # The first replica is tried again once it has passed a check, so the answer may still be completed there.
-        if "error" not in chunks[-1]:
-            assert joined(chunks) == joined(fleet[1][0].chunks(**LONG | BODIES["chat"]))
+    with (
+        serving(tiny_llama) as doomed,
+        serving(tiny_llama, engine={"chat_template": template}) as unlike,
+        gateway(doomed, unlike) as front,
+    ):
+        doomed.executor.pause = 0.02
+        with front.http.stream("POST", "/v1/chat/completions", json=LONG | BODIES["chat"]) as response:
+            pieces = response.iter_text()
+            text = next(pieces)
+            doomed.stop()
+            assert "cannot go on" in events_of(text + "".join(pieces))[-1]["error"]["message"]
         assert unlike.metric("vllm:generation_tokens_total") == 0
-        assert unlike.metric("octavo_requests_total", "invalid") == 1
 
 
 @pytest.mark.parametrize("history", [b"\xc1", b"\x92\x01\x02", b"[]"])

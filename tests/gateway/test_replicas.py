@@ -1,5 +1,6 @@
 """Routing, health and discovery, with replicas that are not octavo."""
 
+import itertools
 import json
 import random
 import socket
@@ -10,7 +11,7 @@ import httpx
 import pytest
 
 from octavo.gateway.routing import Router, Target, prefix_of
-from tests.api.helpers import eventually, events_of, serving, user
+from tests.api.helpers import events_of, eventually, serving, user
 from tests.gateway.helpers import ADMIN, Foreign, gateway, key, tenants_file
 
 BODY = {"prompt": "The tide", "max_tokens": 9}
@@ -68,10 +69,11 @@ def test_an_error_before_the_first_byte_is_tried_elsewhere_and_one_after_it_is_t
 
 def test_a_replica_is_ejected_and_returns_and_can_be_drained():
     with Foreign() as first, Foreign() as second, gateway(first, second) as front:
+        numbers = itertools.count()
 
         def served_by_first():
             before = len(first.requests)
-            assert {front.post(BODY | {"prompt": f"text {before} {n}"}).status_code for n in range(4)} == {200}
+            assert {front.post(BODY | {"prompt": str(next(numbers))}).status_code for _ in range(4)} == {200}
             return len(first.requests) > before
 
         for healthy in (False, True):
@@ -81,7 +83,6 @@ def test_a_replica_is_ejected_and_returns_and_can_be_drained():
         for drained in (True, False):
             front.http.post("/admin/drain", json={"replica": first.url + "/", "drained": drained}, headers=ADMIN)
             assert states(front)[0] == ("drained" if drained else "up")
-            first.requests.append(None)  # so that the prompts are new
             assert served_by_first() != drained
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import openai
 import pytest
 
-from tests.api.helpers import eventually, events_of, serving, user
+from tests.api.helpers import events_of, eventually, serving, user
 from tests.gateway.helpers import ADMIN, gateway, key, tenants_file
 
 TENANTS = {
@@ -84,7 +84,7 @@ def test_calls_that_arrive_together_cannot_overshoot_and_refusals_cost_nothing(f
 def test_a_request_that_can_never_fit_is_told_so_and_not_retried(front):
     client = front.openai.with_options(api_key="sk-small", max_retries=3)
     with pytest.raises(openai.RateLimitError, match="never fit the budget of 250") as raised:
-        client.completions.create(model="", prompt=PROMPT, max_tokens=245)
+        client.chat.completions.create(model="", messages=user("Go."), max_completion_tokens=245)
     assert "retry-after" not in raised.value.response.headers
     assert usage(front, "small")["refused_requests"] == 1
     assert ask(front, "small", max_tokens=9, temperature=-1).status_code == 400
