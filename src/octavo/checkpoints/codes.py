@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 ZERO_MASK, ZERO_STEPS = 0x1FFF, 32
 MOST_GROUP = 128
+ALL_ROWS = slice(None)
 
 _LEAST_GROUP, _LEAST_MULTIPLE = 16, 64
 

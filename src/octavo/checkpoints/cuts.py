@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from octavo.checkpoints.codes import Codes, Coding
+from octavo.checkpoints.codes import ALL_ROWS, Codes, Coding
 from octavo.checkpoints.tensors import Shape, Tensor, WeightSource
 from octavo.core.adapter import Adapter, LowRank
 
@@ -54,12 +54,14 @@ class CutWeights:
         own = replace(coding, group=math.gcd(coding.group, stored.start, len(stored)), order=b"")
         return own if own.suits_kernels(len(stored)) else None
 
-    def read_codes(self, name: str) -> Codes:
-        whole = self._source.read_codes(name)
+    def read_codes(self, name: str, rows: slice = ALL_ROWS) -> Codes:
         if (cut := self._cuts.get(name)) is None:
-            return whole
+            return self._source.read_codes(name, rows)
+        if cut.axis == 0 and isinstance(cut.kept, slice):
+            return self._source.read_codes(name, cut.kept)[rows]
         if cut.axis == 0:
-            return whole[cut.kept]
+            return self._source.read_codes(name)[cut.indices[rows]]
+        whole = self._source.read_codes(name, rows)
         coding, stored = self.coding(name), _stored_columns(whole.coding, cut)
         assert coding and stored
         groups = np.arange(stored.start, stored.stop, coding.group) // whole.coding.group  # halves repeat their word

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from octavo.checkpoints.codes import Codes, Coding, group_within, make_codes
+from octavo.checkpoints.codes import ALL_ROWS, Codes, Coding, group_within, make_codes
 from octavo.checkpoints.quantization import Quantization
 from octavo.checkpoints.shards import Shards
 from octavo.checkpoints.tensors import Shape, Tensor
@@ -30,7 +30,7 @@ _WORDS_AT_ONCE = 16  # of a row that is being transposed: one cache line
 class _Module(NamedTuple):
     shape: Shape
     coding: Coding
-    read: Callable[[], Codes]
+    read: Callable[[slice], Codes]  # of some outputs
 
 
 class _Parts:
@@ -84,16 +84,18 @@ def _awq(parts: _Parts, quantization: Quantization) -> _Module | None:
         return None
     coding = Coding("whole", 4, group_within(inputs // groups, inputs))
 
-    def by_output(part: str) -> NDArray[np.uint8]:
-        packed = _transposed(parts.raw(part))
-        codes = np.empty((words, 8, packed.shape[1]), np.uint8)
+    def by_output(part: str, rows: slice) -> NDArray[np.uint8]:
+        first, end, _ = rows.indices(8 * words)
+        packed = _transposed(parts.raw(part)[:, first // 8 : -(-end // 8)])
+        codes = np.empty((len(packed), 8, packed.shape[1]), np.uint8)
         for output, field in enumerate(_AWQ_FIELDS):
             codes[:, output] = packed >> 4 * field
         codes &= 15
-        return codes.reshape(8 * words, -1)
+        return codes.reshape(8 * len(packed), -1)[first % 8 :][: end - first]
 
-    def read() -> Codes:
-        return make_codes(coding, by_output("qweight"), parts.floats("scales").T, by_output("qzeros"), inputs // groups)
+    def read(rows: slice) -> Codes:
+        codes, zeros = by_output("qweight", rows), by_output("qzeros", rows)
+        return make_codes(coding, codes, parts.floats("scales").T[rows], zeros, inputs // groups)
 
     return _Module((8 * words, inputs), coding, read)
 
@@ -109,10 +111,10 @@ def _gptq(parts: _Parts, quantization: Quantization) -> _Module | None:
         return None
     coding = Coding("whole", bits, group_within(grouping[0], inputs), grouping[1])
 
-    def read() -> Codes:
-        zeros = (_unpack(parts.raw("qzeros"), bits).T.astype(np.int32) + quantization.zero_offset) % 2**bits
-        codes = _in_order(_unpack(_transposed(parts.raw("qweight")), bits), coding)
-        return make_codes(coding, codes, parts.floats("scales").T, zeros, grouping[0])
+    def read(rows: slice) -> Codes:
+        zeros = (_unpack(parts.raw("qzeros"), bits).T[rows].astype(np.int32) + quantization.zero_offset) % 2**bits
+        codes = _in_order(_unpack(_transposed(parts.raw("qweight")[:, rows]), bits), coding)
+        return make_codes(coding, codes, parts.floats("scales").T[rows], zeros, grouping[0])
 
     return _Module((outputs, inputs), coding, read)
 
@@ -131,10 +133,10 @@ def _packed(parts: _Parts, quantization: Quantization) -> _Module | None:
         return None
     coding = Coding("whole", bits, group_within(grouping[0], inputs), grouping[1])
 
-    def read() -> Codes:
-        zeros = _unpack(parts.raw("weight_zero_point").T, bits).T[:outputs] if asymmetric else 2 ** (bits - 1)
-        codes = _in_order(_unpack(parts.raw("weight_packed"), bits)[:, :inputs], coding)
-        return make_codes(coding, codes, parts.floats("weight_scale"), zeros, grouping[0])
+    def read(rows: slice) -> Codes:
+        zeros = _unpack(parts.raw("weight_zero_point").T, bits).T[:outputs][rows] if asymmetric else 2 ** (bits - 1)
+        codes = _in_order(_unpack(parts.raw("weight_packed")[rows], bits)[:, :inputs], coding)
+        return make_codes(coding, codes, parts.floats("weight_scale")[rows], zeros, grouping[0])
 
     return _Module((outputs, inputs), coding, read)
 
@@ -157,16 +159,16 @@ def _bytes(parts: _Parts, quantization: Quantization) -> _Module | None:
     signed = parts.has("weight", shape, "I8")
     coding = Coding("whole" if signed else "e4m3", 8, group_within(group, inputs))
 
-    def by_output(values: NDArray[Any]) -> NDArray[Any]:
-        return values.reshape(bands, groups)[np.arange(outputs) // band]
+    def by_output(values: NDArray[Any], rows: slice) -> NDArray[Any]:
+        return values.reshape(bands, groups)[np.arange(outputs)[rows] // band]
 
-    def read() -> Codes:
-        codes, zeros = parts.raw("weight").view(np.uint8), np.zeros(1)
+    def read(rows: slice) -> Codes:
+        codes, zeros = parts.raw("weight")[rows].view(np.uint8), np.zeros(1)
         if "weight_zero_point" in parts.shapes:
-            zeros = by_output(parts.raw("weight_zero_point")).astype(np.float32)
+            zeros = by_output(parts.raw("weight_zero_point"), rows).astype(np.float32)
         if signed:
             codes, zeros = codes ^ np.uint8(0x80), zeros + 128
-        return make_codes(coding, codes, by_output(parts.floats(scale)), zeros, group)
+        return make_codes(coding, codes, by_output(parts.floats(scale), rows), zeros, group)
 
     return _Module(shape, coding, read)
 
@@ -226,8 +228,8 @@ class PackedWeights:
         module = self._modules.get(name)
         return module.coding if module and module.coding.suits_kernels(module.shape[1]) else None
 
-    def read_codes(self, name: str) -> Codes:
-        return self._modules[name].read()
+    def read_codes(self, name: str, rows: slice = ALL_ROWS) -> Codes:
+        return self._modules[name].read(rows)
 
     def read(self, name: str, shape: Shape) -> Tensor:
         if name in self._modules:

@@ -6,7 +6,7 @@ from typing import Any, Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from octavo.checkpoints.codes import Codes, Coding
+from octavo.checkpoints.codes import ALL_ROWS, Codes, Coding
 
 TensorType = Literal["float32", "float16", "bfloat16"]
 Shape = tuple[int, ...]
@@ -51,8 +51,8 @@ class WeightSource(Protocol):
     def coding(self, name: str) -> Coding | None:
         """If the matrix is stored as codes that the kernels can run on. `read` would decode those."""
 
-    def read_codes(self, name: str) -> Codes:
-        """Of a matrix that has a `coding`."""
+    def read_codes(self, name: str, rows: slice = ALL_ROWS) -> Codes:
+        """Of a matrix that has a `coding`. Only the `rows` are unpacked."""
 
 
 class Unquantized:
@@ -61,5 +61,5 @@ class Unquantized:
     def coding(self, name: str) -> None:
         return None
 
-    def read_codes(self, name: str) -> Codes:
+    def read_codes(self, name: str, rows: slice = ALL_ROWS) -> Codes:
         raise KeyError(name)

@@ -8,7 +8,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from octavo.checkpoints.codes import Codes, Coding
+from octavo.checkpoints.codes import ALL_ROWS, Codes, Coding
 from octavo.checkpoints.config import ModelConfig
 from octavo.checkpoints.tensors import Shape, Tensor, WeightSource
 from octavo.core.errors import StartupError
@@ -70,9 +70,10 @@ class Views:
         view = self._views[name]
         return None if view.transposed else self._source.coding(view.stored)
 
-    def read_codes(self, name: str) -> Codes:
+    def read_codes(self, name: str, rows: slice = ALL_ROWS) -> Codes:
         view = self._views[name]
-        return self._source.read_codes(view.stored)[view.first_row : view.first_row + view.shape[0]]
+        own = range(view.first_row, view.first_row + view.shape[0])[rows]
+        return self._source.read_codes(view.stored, slice(own.start, own.stop))
 
     def read(self, name: str, shape: Shape) -> Tensor:
         if (view := self._views.get(name)) is None or view.shape != shape:

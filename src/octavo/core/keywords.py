@@ -19,12 +19,14 @@ _RUNNERS = {  # by task
     "generate": "generate",
     **dict.fromkeys(("embed", "embedding", "score"), "pooling"),
 }
+# vLLM's engine has these, but only our server.
+_SERVER_ONLY = ("disable_log_stats", "stream_interval", "enable_log_requests", "max_log_len", "shutdown_timeout")
 _TRUTHS = dict.fromkeys(("true", "1", "yes", "on"), True) | dict.fromkeys(("false", "0", "no", "off"), False)
 
 
 def engine_settings(**keywords: Any) -> EngineSettings:
     """Takes whatever vLLM's `LLM` does. As there, a keyword that is None has its default."""
-    for name in ("disable_log_stats", "stream_interval"):  # vLLM's engine has these, but only our server
+    for name in _SERVER_ONLY:
         if keywords.pop(name, None) is not None:
             logger.info("%s has no effect outside the server", name)
     problems: list[str] = []

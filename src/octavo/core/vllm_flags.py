@@ -32,7 +32,7 @@ def _refused(names: str, reason: str) -> Foreign:
     return Foreign(tuple(names.split()), reason, _OFF)
 
 
-_REPLICAS = "replicas are started by --data-parallel-size of a command, and joined by a gateway"
+_REPLICAS = "replicas are started by a server's --data-parallel-size alone, and joined by its gateway"
 
 # A name that ends in "?" is a switch, and one that ends in "*" takes several values.
 TABLE = (
@@ -76,15 +76,14 @@ TABLE = (
         "every loaded adapter stays in memory, and applies to all the modules that it names",
     ),
     _harmless(
-        "disable_log_requests? enable_log_requests? enable_log_outputs? max_log_len uvicorn_log_level "
-        "disable_uvicorn_access_log? disable_access_log_for_endpoints log_config_file",
-        "requests are never logged, and --log-level governs the rest",
+        "disable_log_requests? enable_log_outputs? uvicorn_log_level disable_uvicorn_access_log? "
+        "disable_access_log_for_endpoints log_config_file",
+        "--log-level and --enable-log-requests govern the log",
     ),
     _harmless("disable_fastapi_docs?", "there are no pages of documentation"),
     _harmless("enable_prompt_tokens_details?", "usage always counts cached tokens"),
     _harmless("enable_reasoning?", "reasoning is parsed whenever the chat template has it"),
     _harmless("enable_server_load_tracking?", "/load always counts"),
-    _harmless("shutdown_timeout", "running requests end with an error when the server stops"),
     _only("1", "pipeline_parallel_size decode_context_parallel_size", "only --tensor-parallel-size splits a model"),
     _only("1", "data_parallel_size data_parallel_size_local", _REPLICAS),
     _refused("data_parallel_rank data_parallel_start_rank", _REPLICAS),
@@ -101,10 +100,9 @@ TABLE = (
         "no outside code is loaded",
     ),
     _refused("kv_transfer_config kv_events_config", "KV is not shared between servers"),
-    _refused("otlp_traces_endpoint collect_detailed_traces", "traces are not exported; /metrics has the timings"),
+    _refused("collect_detailed_traces", "--otlp-traces-endpoint sends one span for each request"),
     _harmless("kv_cache_metrics? kv_cache_metrics_sample", "the lifetimes of KV pages are not measured"),
     _harmless("custom_histogram_buckets", "histograms keep vLLM's default edges"),
-    _refused("max_num_queued_tokens", "the queue is bounded by --max-num-queued-reqs"),
     _refused("enable_ssl_refresh?", "certificates are read once, so restart to renew them"),
     _refused(
         "enable_sleep_mode? enable_prompt_embeds? enable_scale_out? enable_tokenizer_info_endpoint? "

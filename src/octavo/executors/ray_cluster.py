@@ -31,7 +31,7 @@ def connect_ray() -> Any:
     if not ray.is_initialized():
         on_term = signal.getsignal(signal.SIGTERM)
         try:
-            ray.init(os.environ.get("RAY_ADDRESS") or "auto", logging_level=logging.WARNING)
+            ray.init(os.environ.get("RAY_ADDRESS") or "auto", logging_level=logging.ERROR)
         except (ConnectionError, ValueError, RuntimeError) as error:
             raise StartupError(
                 f"no Ray cluster can be reached ({error}): run `ray start --head` here, or mend RAY_ADDRESS"

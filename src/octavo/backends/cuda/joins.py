@@ -54,7 +54,7 @@ class Joins:
 
     def _gather(self, x: torch.Tensor) -> tuple[torch.Tensor, ...]:
         parts = x.new_empty((self._size * len(x), x.shape[1]))
-        self._run("_allgather_base", c10d.AllgatherOptions(), parts, x.contiguous())
+        self._run("_allgather_base", c10d.AllgatherOptions(), parts, x.contiguous())  # type: ignore[attr-defined]
         return parts.chunk(self._size)
 
     def _run(self, name: str, options: Any, *tensors: object) -> None:

@@ -8,7 +8,7 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from octavo.checkpoints.codes import Codes, Coding, make_codes
+from octavo.checkpoints.codes import ALL_ROWS, Codes, Coding, make_codes
 from octavo.checkpoints.gguf.blocks import BLOCK_TYPES
 from octavo.checkpoints.gguf.config import ROPE_DIVISORS
 from octavo.checkpoints.shards import FLOAT_TYPES, Stored, identity_of
@@ -52,10 +52,12 @@ class GgufWeights:
         coding = BLOCK_TYPES[kind.name].coding if kind.name in BLOCK_TYPES and len(shape) == 2 else None
         return coding if coding and coding.suits_kernels(shape[1]) else None
 
-    def read_codes(self, name: str) -> Codes:
-        kind, shape, stored = self._entries[name]
-        (coding, unpack), outputs = BLOCK_TYPES[kind.name], int(np.prod(shape[:-1]))
-        codes, scales, zeros = unpack(self._in_order(name, stored.map()).reshape(-1, gguf.GGML_QUANT_SIZES[kind][1]))
+    def read_codes(self, name: str, rows: slice = ALL_ROWS) -> Codes:
+        """The `rows` of queries or keys must be whole heads."""
+        kind, _, stored = self._entries[name]
+        blocks = self._in_order(name, stored.map()[rows])
+        (coding, unpack), outputs = BLOCK_TYPES[kind.name], int(np.prod(blocks.shape[:-1]))
+        codes, scales, zeros = unpack(blocks.reshape(-1, gguf.GGML_QUANT_SIZES[kind][1]))
         scales, zeros = (np.broadcast_to(values, scales.shape).reshape(outputs, -1) for values in (scales, zeros))
         return make_codes(coding, codes.reshape(outputs, -1), scales, zeros, coding.group)
 

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+_BLAME_AFTER_S = 2.0
+
 
 def main() -> NoReturn:
     die_with_parent(int(sys.argv[1]))
@@ -33,14 +35,13 @@ def main() -> NoReturn:
     logging.basicConfig(level=logging.ERROR, format="%(levelname)s %(message)s")  # rank 0 gives the same warnings
     meeting = None
     try:
-        with pinned(seat.cores):
-            from octavo.executors.parallel.meeting import Meeting
+        from octavo.executors.parallel.meeting import Meeting
 
-            if not (found := Meeting(seat)).claim():
-                logger.error("Another process has rank %d already: give each host its own --node-rank", seat.rank)
-                os._exit(1)
-            meeting = found
-            _run_steps(seat, meeting)
+        if not (found := Meeting(seat)).claim():
+            logger.error("Another process has rank %d already: give each host its own --node-rank", seat.rank)
+            os._exit(1)
+        meeting = found
+        _run_steps(seat, meeting)
     except Exception as error:
         known = isinstance(error, OctavoError)
         problem = f"rank {seat.rank} failed: {error if known else repr(error)}"
@@ -56,15 +57,20 @@ def _run_steps(seat: Seat, meeting: "Meeting") -> NoReturn:
     from octavo.executors.parallel.group import Group
     from octavo.executors.parallel.links import Links
 
-    with contextlib.redirect_stderr(io.StringIO()):  # rank 0 shows the progress
-        checkpoint = open_checkpoint(seat.settings)
-        program, settings = prepare(checkpoint, seat.settings)
-        meeting.attend(terms_of(program, checkpoint, settings))
-        group = Group(Links(meeting), seat.gpu)
-        share = load_share(program, checkpoint, dataclasses.replace(seat, settings=settings), group)
-    reader = PlanReader(share.weights.adapter)
-    while True:
-        share.executor.submit(reader.read(group.listen()))
+    checkpoint = open_checkpoint(seat.settings)
+    program, settings = prepare(checkpoint, seat.settings)
+    meeting.attend(terms_of(program, checkpoint, settings))
+    group = Group(Links(meeting), seat.gpu)
+    with pinned(seat.cores):
+        with contextlib.redirect_stderr(io.StringIO()):  # rank 0 shows the progress
+            share = load_share(program, checkpoint, dataclasses.replace(seat, settings=settings), group)
+        reader = PlanReader(share.weights.adapter)
+        try:
+            while True:
+                share.executor.submit(reader.read(group.listen()))
+        except RuntimeError:
+            group.links.diagnose(_BLAME_AFTER_S)  # a collective may only have met another rank's end
+            raise
 
 
 if __name__ == "__main__":

@@ -122,12 +122,12 @@ def lead(program: Program, checkpoint: Checkpoint, settings: EngineSettings) -> 
 
         meeting = Meeting(seat, listener)
         meeting.convene(terms_of(program, checkpoint, settings), crew)
-        with pinned(seat.cores):
-            group = Group(Links(meeting), seat.gpu)
-            ending.callback(group.links.close)
-            try:
+        group = Group(Links(meeting), seat.gpu)  # unpinned, so that its socket thread can take any idle core
+        ending.callback(group.links.close)
+        try:
+            with pinned(seat.cores):
                 share = load_share(program, checkpoint, seat, group)
-            except EngineError as error:
-                raise StartupError(f"{error}; the model was not loaded") from None
+        except EngineError as error:
+            raise StartupError(f"{error}; the model was not loaded") from None
         group.links.serve()
         return ParallelExecutor(share, group, ending.pop_all())

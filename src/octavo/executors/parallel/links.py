@@ -9,17 +9,15 @@ import enum
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from typing import Any, NoReturn
 
 import torch
 from numpy.typing import NDArray
-from torch.distributed import PrefixStore, ProcessGroupGloo
-from torch.distributed import distributed_c10d as c10d
 
 from octavo.core.errors import EngineError, StartupError
-from octavo.executors.parallel.meeting import Meeting
+from octavo.executors.parallel.meeting import C10D, Meeting
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +36,18 @@ class _State(enum.IntEnum):
     SERVING = enum.auto()
     CLOSED = enum.auto()
     GAVE_UP = enum.auto()
+
+
+@contextlib.contextmanager
+def _threads_that_never_preempt() -> Iterator[None]:
+    """Gloo's socket thread spins on a connection's lock. If it displaced the holder, that would last a time slice."""
+    usual = hasattr(os, "SCHED_BATCH") and os.sched_getscheduler(0) == os.SCHED_OTHER
+    with contextlib.ExitStack() as restoring:
+        if usual:
+            with contextlib.suppress(OSError):  # some sandboxes have one policy only
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                restoring.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 class Links:
@@ -63,19 +73,21 @@ class Links:
         except RuntimeError as error:
             raise EngineError(self.diagnose() or f"the ranks are no longer connected ({error})") from None
 
-    def diagnose(self) -> str | None:
+    def diagnose(self, seconds: float = _ASK_EVERY_S + _ANSWER_WITHIN_S) -> str | None:
         """After an error: which rank was lost, if any. The pulse knows, since the error may be of another's link."""
         self._nudge.set()
-        self._pulse.join(_ASK_EVERY_S + _ANSWER_WITHIN_S)
+        self._pulse.join(seconds)
         return self.failure
 
     def gloo_group(self, name: str) -> Any:
-        options, interface = ProcessGroupGloo._Options(), os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
+        gloo, interface = C10D.ProcessGroupGloo, os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
+        options = gloo._Options()
         try:
             place = {"interface": interface} if interface else {"hostname": self._meeting.seat.address}
-            options._devices = [ProcessGroupGloo.create_device(**place)]
+            with _threads_that_never_preempt():
+                options._devices = [gloo.create_device(**place)]
             options._timeout, options._threads = _CONNECT_WITHIN, 1
-            group: Any = ProcessGroupGloo(PrefixStore(name, self._meeting.store), self.rank, self.size, options)
+            group = gloo(C10D.PrefixStore(name, self._meeting.store), self.rank, self.size, options)
         except RuntimeError as error:
             raise StartupError(
                 f"the ranks cannot connect ({error}): each must reach the others on any port, at the address that "
@@ -87,10 +99,10 @@ class Links:
 
     def nccl_group(self) -> Any:
         os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")  # or torch would end the server's process
-        nccl = c10d.ProcessGroupNCCL  # type: ignore[attr-defined]
+        nccl = C10D.ProcessGroupNCCL
         options = nccl.Options()
         options._timeout = timedelta(days=1)
-        group = nccl(PrefixStore("nccl", self._meeting.store), self.rank, self.size, options)
+        group = nccl(C10D.PrefixStore("nccl", self._meeting.store), self.rank, self.size, options)
         self._aborts.append(group.abort)
         return group
 

@@ -5,9 +5,10 @@ import logging
 import socket
 import time
 from datetime import timedelta
+from typing import Any
 
 import msgspec
-from torch.distributed import TCPStore
+from torch import distributed
 
 from octavo.core.errors import StartupError
 from octavo.executors.parallel.crew import Crew
@@ -16,7 +17,8 @@ from octavo.executors.parallel.terms import Terms, differences
 
 logger = logging.getLogger(__name__)
 
-MEET_WITHIN_S = 1800.0  # another host may have to download the model first
+C10D: Any = distributed  # its annotations lack much of it
+_MEET_WITHIN_S = 1800.0  # another host may have to download the model first
 _REMIND_EVERY_S = 30.0
 _LOOK_EVERY_S = 0.05
 _STORE_TIMEOUT = timedelta(seconds=60)
@@ -28,10 +30,10 @@ class Meeting:
         self.seat = seat
         if listener:
             own = {"is_master": True, "wait_for_workers": False, "master_listen_fd": listener.detach()}
-            self.store = TCPStore(*seat.master, timeout=_STORE_TIMEOUT, **own)  # type: ignore[arg-type]
+            self.store = C10D.TCPStore(*seat.master, timeout=_STORE_TIMEOUT, **own)
         else:
             _await_listener(seat.master)
-            self.store = TCPStore(*seat.master, timeout=_STORE_TIMEOUT)
+            self.store = C10D.TCPStore(*seat.master, timeout=_STORE_TIMEOUT)
 
     def convene(self, terms: Terms, crew: Crew) -> None:
         """For rank 0: wait until all the others have come, or tell those that have why it is in vain."""
@@ -52,7 +54,7 @@ class Meeting:
                 raise StartupError(problem)
             if (now := time.monotonic()) - reminded > _REMIND_EVERY_S:
                 reminded, missing = now, f"the ranks {absent} have not come to {_shown(self.seat.master)}"
-                if now - began > MEET_WITHIN_S:
+                if now - began > _MEET_WITHIN_S:
                     raise StartupError(f"{missing}: start every host, with this --master-addr and --master-port")
                 logger.info("Waiting: %s", missing)
             time.sleep(_LOOK_EVERY_S)
@@ -66,7 +68,7 @@ class Meeting:
         if problem := differences(terms, msgspec.json.decode(self.store.get("terms"), type=Terms)):
             raise StartupError(problem)
         self.store.set(f"came/{self.seat.rank}", "")
-        self.store.wait(["obstacle"], timedelta(seconds=MEET_WITHIN_S + 2 * _REMIND_EVERY_S))
+        self.store.wait(["obstacle"], timedelta(seconds=_MEET_WITHIN_S + 2 * _REMIND_EVERY_S))
         if obstacle := self.store.get("obstacle").decode():
             raise StartupError(f"rank 0 has given up: {obstacle}")
 
@@ -81,7 +83,7 @@ class Meeting:
 
 def _await_listener(master: tuple[str, int]) -> None:
     """torch would wait too, but with ever longer pauses and a page of warnings for each."""
-    deadline = time.monotonic() + MEET_WITHIN_S
+    deadline = time.monotonic() + _MEET_WITHIN_S
     while True:
         try:
             return socket.create_connection(master, timeout=5).close()

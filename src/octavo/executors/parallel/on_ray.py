@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 _PLACED_WITHIN_S = 300.0  # time for an autoscaler to bring nodes
 _WARN_AFTER_S = 5.0
 _PATIENCE_S = 60.0
+_GRACE_S = 3.0
 
 
 class RayCrew:
@@ -67,6 +68,8 @@ class RayCrew:
 
     def end(self) -> None:
         if self._ray.is_initialized():
+            if self._tasks:  # Ray would report those that it has to kill as crashes
+                self._ray.wait(self._tasks, num_returns=len(self._tasks), timeout=_GRACE_S)
             self._ray.util.remove_placement_group(self._group)
 
     def _threads_that_fit(self) -> int:
