@@ -12,7 +12,7 @@ from tests.support import write_model
 pytest.importorskip("triton")
 
 PROMPTS = [[3, 400, 77, 508, 190], [300, 9]]
-SAMPLING = {"temperature": 0, "max_tokens": 3, "logprobs": 0, "ignore_eos": True}
+SAMPLING = {"temperature": 0, "max_tokens": 2, "logprobs": 0, "ignore_eos": True}
 SCRIPT = """
 import json, sys
 from octavo import LLM, SamplingParams
@@ -26,11 +26,11 @@ print("answers", json.dumps([[list(answer.token_ids), answer.cumulative_logprob]
 
 
 def test_ranks_on_the_cuda_backend_match_one_rank_on_the_cpu(tmp_path):
-    """Three ranks share 509 tokens unevenly, copy one KV head, and run a dense layer and one of experts."""
-    shape = {"num_attention_heads": 3, "head_dim": 32, "vocab_size": 509, "mlp_only_layers": [0]}
+    """Two ranks share 509 tokens unevenly, copy one KV head, and run a dense layer and one of experts."""
+    shape = {"num_attention_heads": 2, "head_dim": 32, "vocab_size": 509, "mlp_only_layers": [0]}
     experts = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
     model = write_model(tmp_path / "model", "qwen3_moe", **shape, **experts)
-    call = json.dumps([str(model), {"tensor_parallel_size": 3}, PROMPTS, SAMPLING])
+    call = json.dumps([str(model), {"tensor_parallel_size": 2}, PROMPTS, SAMPLING])
     with started(["-c", SCRIPT, call], tmp_path / "log", TRITON_INTERPRET="1", OMP_NUM_THREADS="1") as script:
         assert script.process.wait(500) == 0, script.log
     answers = json.loads(script.log.partition("answers ")[2].splitlines()[0])

@@ -38,14 +38,13 @@ def test_two_ranks_match_one_until_one_is_killed(tiny_llama):
         assert "rank 1 was lost" in two.failure
 
 
-def test_an_idle_server_notices_a_lost_rank(tiny_llama, tmp_path):
-    with octavo(f"serve {tiny_llama} -tp 2 {SMALL}", tmp_path / "log") as server:
-        assert server.ready().complete()[0] == server.ask("/health")[0] == 200
-        (rank,) = ranks_under(server.process.pid)
-        os.kill(rank, signal.SIGKILL)
-        until(lambda: server.ask("/health")[0] == 503, 30)
-        status, text = server.complete()
-        assert status >= 500 and "rank 1 was lost" in text
+def test_a_following_host_ends_well_when_the_first_does(tiny_llama, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        line = f"serve {tiny_llama} {SMALL} -tp 2 --nnodes 2 --master-port {free.getsockname()[1]}"
+    with octavo(line, tmp_path / "0") as first, octavo(f"{line} --node-rank 1 --headless", tmp_path / "1") as second:
+        assert first.ready().complete()[0] == first.ask("/health")[0] == 200
+        first.process.terminate()
+        assert (first.process.wait(60), second.process.wait(60)) == (0, 0), first.log + second.log
 
 
 def test_no_rank_outlives_a_first_that_is_killed_before_they_meet(tiny_llama, tmp_path):

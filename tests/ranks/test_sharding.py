@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from octavo.backends.ranks import Shard
-from octavo.backends.sharding import shard_of, sizes_that_work
+from octavo.backends.sharding import shard_of
 from octavo.checkpoints import open_checkpoint
 from octavo.core.adapter import Adapter, LowRank
 from octavo.core.errors import StartupError
@@ -19,6 +19,7 @@ from octavo.executors import open_executor
 from octavo.executors.parallel.messages import PlanReader, PlanWriter
 from octavo.models import record
 from tests.checkpoints.quantizers import LAYOUTS, quantize
+from tests.checkpoints.test_gguf import write_gguf
 from tests.ranks.threads import groups, threaded_ranks
 from tests.support import VOCABULARY, greedy_draws, plan_of, score, transformers_logprobs, write_model
 from tests.support.encoders import write_pooling_model
@@ -90,6 +91,23 @@ def test_ranks_run_on_a_quantized_checkpoints_own_codes(wide, tmp_path, layout):
             assert bool(share.weights.coding(name)) == bool(whole.coding(name)), name
 
 
+def test_ranks_run_on_a_gguf_files_own_codes(wide, tmp_path):
+    write_gguf(wide, path := tmp_path / "model.gguf", {"v_proj": "Q6_K", "down": "Q5_K", "embed": "Q8_0", "": "Q4_K"})
+    with threaded_ranks(settings := settings_for(path, 2)) as ranks, alone(settings) as one:
+        assert ranks.device.precision == one.device.precision
+        np.testing.assert_allclose(score(ranks, TOKENS, VOCABULARY), score(one, TOKENS, VOCABULARY), atol=5e-3)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_any_rows_of_codes_can_be_read_alone(wide, tmp_path, layout):
+    quantize(folder := shutil.copytree(wide, tmp_path / "model"), layout)
+    weights, name = open_checkpoint(settings_for(folder)).weights, "model.layers.0.mlp.up_proj.weight"
+    whole = weights.read_codes(name).to_float32()
+    for first, count in np.random.default_rng(0).integers(1, 256, (8, 2)):
+        rows = slice(first, first + count)
+        assert np.array_equal(weights.read_codes(name, rows).to_float32(), whole[rows])
+
+
 @pytest.mark.parametrize("layout", ["awq", "fp8"])
 def test_a_share_too_narrow_for_codes_is_decoded(tiny_llama, tmp_path, layout):
     folder = write_model(tmp_path, **heads(4, 2)) if layout == "awq" else shutil.copytree(tiny_llama, tmp_path / "m")
@@ -154,7 +172,9 @@ def test_each_rank_has_its_share_of_every_matrix(wide):
     program = record(checkpoint.config)
     for size in (2, 4):
         for rank in range(size):
-            own = {weight.name: weight for weight in shard_of(program, checkpoint.weights, Shard(rank, size))[0].weights}
+            own = {
+                weight.name: weight for weight in shard_of(program, checkpoint.weights, Shard(rank, size))[0].weights
+            }
             for weight in (weight for weight in program.weights if len(weight.shape) == 2):
                 parts = 2 if weight.name.endswith(("k_proj.weight", "v_proj.weight")) else size  # two KV heads
                 assert math.prod(own[weight.name].shape) * parts == math.prod(weight.shape)
@@ -162,9 +182,8 @@ def test_each_rank_has_its_share_of_every_matrix(wide):
 
 def test_an_impossible_split_is_refused_with_the_sizes_that_work(tiny_llama):
     settings = settings_for(tiny_llama, 4, load_format="dummy", hf_overrides=heads(12, 6))
-    assert sizes_that_work(record((checkpoint := open_checkpoint(settings)).config)) == [1, 2, 3, 6, 12]
     with pytest.raises(StartupError, match=r"4 cannot split the 12 query heads and 6 KV .* are 1, 2, 3, 6, 12$"):
-        open_executor(checkpoint, settings)
+        open_executor(open_checkpoint(settings), settings)
 
 
 @pytest.mark.parametrize("size", [2, 3, 5])
