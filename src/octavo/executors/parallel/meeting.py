@@ -61,7 +61,7 @@ class Meeting:
 
     def claim(self) -> bool:
         """Whether no other process has this rank."""
-        return self.store.add(f"claims/{self.seat.rank}", 1) == 1
+        return bool(self.store.add(f"claims/{self.seat.rank}", 1) == 1)
 
     def attend(self, terms: Terms) -> None:
         """For the other ranks: wait until all have come."""
