@@ -11,6 +11,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.checkpoints.editing import edit_config
+from tests.ranks.processes import octavo
 
 LONG = 3000  # tokens that take the tiny model much longer than a test takes to act on the first
 REPLICA_FLAGS = ["--device", "cpu", "--threads", "1", "--no-speculation", "--served-model-name", "tiny"]
@@ -45,7 +46,8 @@ def stream(http, tokens, prompt="A name", at_first_text=lambda: None):
         assert response.status_code == 200, response.read()
         for line in response.iter_lines():
             if line.startswith("data: {"):
-                assert "error" not in (chunk := json.loads(line[6:])), chunk
+                chunk = json.loads(line[6:])
+                assert "error" not in chunk, chunk
                 (choice,) = chunk["choices"]
                 if choice["text"] and not text:
                     at_first_text()
@@ -67,6 +69,11 @@ def generated(http):
     return {one.labels["engine"]: one.value for one in samples(http, "vllm:generation_tokens_total")}
 
 
+def resumed(http):
+    """Streams that went on elsewhere."""
+    return sum(one.value for one in samples(http, "octavo_failovers_total") if one.labels["kind"] == "resumed")
+
+
 @contextmanager
 def frozen(*pids):
     """Keeps replicas in mid-stream while a test acts."""
@@ -80,7 +87,7 @@ def frozen(*pids):
 
 
 @contextmanager
-def load(http, tokens=200, users=4):
+def load(http, tokens=100, users=4):
     """Streamed and whole requests without a pause, each of which must give the usual text. Gives those answered."""
     prompts = [f"{number} names" for number in range(users)]
     usual = [complete(http, tokens, prompt) for prompt in prompts]
@@ -106,3 +113,16 @@ def load(http, tokens=200, users=4):
         for thread in threads:
             thread.join()
         assert not failures
+
+
+def run_batch(model, folder, flags, **variables):
+    """Forty requests and a bad one. Gives what the results say, without what differs between runs."""
+    folder.mkdir()
+    bodies = [*(body(16, f"{number} names") for number in range(40)), body(-1)]
+    lines = [{"custom_id": str(number), "url": "/v1/completions", "body": one} for number, one in enumerate(bodies)]
+    (folder / "in").write_text("\n".join(map(json.dumps, lines)))
+    command = f"run-batch {model} -i {folder / 'in'} -o {folder / 'out'} {' '.join(REPLICA_FLAGS)} {flags}"
+    with octavo(command, folder / "log", **variables) as batch:
+        assert batch.process.wait(240) == 0 and "Traceback" not in batch.log, batch.log
+    results = map(json.loads, (folder / "out").read_text().splitlines())
+    return [(one["custom_id"], one["response"]["body"].get("choices"), one["error"]) for one in results]

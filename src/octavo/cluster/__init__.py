@@ -21,6 +21,6 @@ class ClusterSettings:
 
 def serve_replicas(given: Mapping[type, Any]) -> None:
     """Serve until a signal arrives. `given` has the command's settings by class, and each replica gets them all."""
-    from octavo.cluster.front import Front
+    from octavo.cluster.front import ReplicatedServer
 
-    Front(given).run()
+    ReplicatedServer(given).run()

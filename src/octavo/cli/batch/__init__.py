@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from octavo.cli.command import Command, Given, UsageError
+from octavo.cluster import ClusterSettings
 from octavo.core.server_settings import ServerSettings
 from octavo.core.settings import EngineSettings, setting
 
@@ -14,20 +15,24 @@ class BatchSettings:
 
 
 def run(given: Given) -> None:
+    if given[EngineSettings].node_rank:
+        from octavo.executors import follow
+
+        return follow(given[EngineSettings])
     files = given[BatchSettings]
     if not files.input_file or not files.output_file:
         raise UsageError("run-batch needs both files: give -i REQUESTS.jsonl and -o RESULTS.jsonl")
 
     from octavo.cli.batch.runner import run_batch
 
-    run_batch(files.input_file, files.output_file, given[EngineSettings], given[ServerSettings])
+    run_batch(files.input_file, files.output_file, given)
 
 
 RUN_BATCH = Command(
     "run-batch",
     "MODEL -i REQUESTS.jsonl -o RESULTS.jsonl [flags]",
     "answer a file of requests, without a server",
-    (BatchSettings, EngineSettings, ServerSettings),
+    (BatchSettings, EngineSettings, ServerSettings, ClusterSettings),
     run,
     {"-i": "input_file", "-o": "output_file"},
 )

@@ -7,10 +7,13 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
+from typing import Protocol
 
 from octavo.api.local import LocalApi
 from octavo.cli.batch.lines import Line, read_lines, request_of
 from octavo.cli.batch.results import Results
+from octavo.cli.command import Given
+from octavo.cluster import ClusterSettings
 from octavo.core.errors import InvalidRequestError, StartupError
 from octavo.core.progress import progress
 from octavo.core.server_settings import ServerSettings
@@ -24,7 +27,18 @@ _MOST_CHARACTERS_HELD = 64 << 20
 _SECONDS_BEFORE_RETRY = 0.05
 
 
-def run_batch(source: str, target: str, engine: EngineSettings, server: ServerSettings) -> None:
+class _Api(Protocol):
+    @property
+    def sequences(self) -> int:
+        """How many can run at once."""
+
+    def check_health(self) -> None: ...
+
+    async def post(self, path: str, body: bytes) -> tuple[int, bytes]: ...
+
+
+def run_batch(source: str, target: str, given: Given) -> None:
+    engine, server = given[EngineSettings], given[ServerSettings]
     if not os.path.isfile(source):
         raise StartupError(f"{source} is not a file: give -i a file on this machine, not a URL or a pipe")
     if os.path.exists(target) and os.path.samefile(source, target):
@@ -38,7 +52,7 @@ def run_batch(source: str, target: str, engine: EngineSettings, server: ServerSe
         if results.count:
             logger.info("%s holds %d of the %d results already", target, results.count, total)
         if results.count < total:
-            api = LocalApi(engine, server, resources)
+            api = _open_api(given, resources)
             with progress(total, "Running the batch", "requests") as advance:
                 advance(results.count)
                 asyncio.run(_answer_all(api, lines, results, advance))
@@ -46,7 +60,15 @@ def run_batch(source: str, target: str, engine: EngineSettings, server: ServerSe
     logger.log(level, "%s holds %d results, of which %d are errors", target, results.count, results.failures)
 
 
-async def _answer_all(api: LocalApi, lines: Iterator[Line], results: Results, advance: Callable[[int], object]) -> None:
+def _open_api(given: Given, resources: ExitStack) -> _Api:
+    if given[ClusterSettings].data_parallel_size == 1:
+        return LocalApi(given[EngineSettings], given[ServerSettings], resources)
+    from octavo.cluster.local import ReplicatedApi
+
+    return ReplicatedApi(given.settings, resources)
+
+
+async def _answer_all(api: _Api, lines: Iterator[Line], results: Results, advance: Callable[[int], object]) -> None:
     places = asyncio.Semaphore(2 * api.sequences)
     window: deque[tuple[asyncio.Task[bytes], int]] = deque()
     held = 0
@@ -76,7 +98,7 @@ async def _answer_all(api: LocalApi, lines: Iterator[Line], results: Results, ad
         await asyncio.gather(*(task for task, _ in window), return_exceptions=True)
 
 
-async def _answer(api: LocalApi, line: Line) -> bytes:
+async def _answer(api: _Api, line: Line) -> bytes:
     """A failure of the engine is raised and not recorded, so that the next run asks again."""
     custom_id = None
     try:

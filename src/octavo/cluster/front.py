@@ -1,0 +1,113 @@
+"""The front of a server with replicas: a gateway that starts them itself.
+
+It holds the port, the keys, the tenants and the limits. A replica gets the rest of the settings, and a key of its own.
+"""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from dataclasses import fields, replace
+from typing import Any
+
+from prometheus_client.core import Metric
+
+from octavo.api.relay import Gateway, Relay
+from octavo.api.server import resolve
+from octavo.cluster import ClusterSettings
+from octavo.cluster.keeper import Keeper
+from octavo.cluster.launch import Launch, Placer
+from octavo.cluster.series import with_engines
+from octavo.core.errors import EngineError, StartupError
+from octavo.core.server_settings import FrontSettings, GatewaySettings, ServerSettings
+from octavo.core.settings import EngineSettings
+from octavo.gateway.metrics import counter
+
+logger = logging.getLogger(__name__)
+
+_FOR_REPLICAS_TOO = ("max_body_bytes", "max_connections", "slow_client_timeout", "shutdown_timeout")
+_UNBOUNDED = 1 << 48
+_LOOK_EVERY_S = 0.05
+
+
+class ReplicatedServer(Gateway):
+    relay: "_Keeping"
+
+    def __init__(self, given: Mapping[type, Any]) -> None:
+        engine, server = given[EngineSettings], given[ServerSettings]
+        if engine.nnodes > 1:
+            raise StartupError(
+                "--data-parallel-size cannot span --nnodes: use --distributed-executor-backend ray, or start each "
+                "replica by itself behind `octavo gateway`"
+            )
+        key, names = secrets.token_hex(), resolve(server, engine).served_model_name
+        shared = {each.name: getattr(server, each.name) for each in fields(FrontSettings)}
+        super().__init__(GatewaySettings(**shared, upstream_api_key=key), _Keeping)
+        if any(pool.settings.upstreams for pool in self.relay.gate.pools):
+            raise StartupError(f"{server.pools} lists upstreams, which only `octavo gateway` has: remove them")
+        own = {**given, ClusterSettings: ClusterSettings(), ServerSettings: _behind_the_front(server, key)}
+        level, count = logging.getLogger("octavo").getEffectiveLevel(), given[ClusterSettings].data_parallel_size
+        self.relay.adopt([Launch(index, own, level) for index in range(count)], names[0], self)
+
+
+def _behind_the_front(server: ServerSettings, key: str) -> ServerSettings:
+    plain = FrontSettings(
+        api_key=(key,), request_log="off", max_num_queued_reqs=_UNBOUNDED, max_num_queued_tokens=_UNBOUNDED
+    )
+    names = (each.name for each in fields(plain) if each.name not in _FOR_REPLICAS_TOO)
+    return replace(server, **{name: getattr(plain, name) for name in names})
+
+
+class _Keeping(Relay):
+    loaded = False  # every replica has served
+
+    def adopt(self, launches: list[Launch], model_name: str, host: Gateway) -> None:
+        key = str(self.settings.upstream_api_key)
+        self._keepers = [Keeper(launch, self.fleet, key, lambda: self.stopping) for launch in launches]
+        self._engine, self._model_name, self._host = launches[0].given[EngineSettings], model_name, host
+
+    def check_health(self) -> None:
+        if not self.loaded:
+            raise EngineError("the model is still loading: try again when /health answers 200")
+        if not self.stopping and not any(keeper.replica for keeper in self._keepers):
+            raise EngineError("every replica has failed, and is starting again: the server's log says why")
+
+    async def maintain(self) -> None:
+        """If a part fails, the others are ended first, so that no replica is left behind."""
+        with closing(await asyncio.to_thread(_placer_for, self._engine, len(self._keepers))) as placer:
+            works = [super().maintain(), self._announce(), *(keeper.keep(placer) for keeper in self._keepers)]
+            parts = list(map(asyncio.create_task, works))
+            try:
+                await asyncio.gather(*parts)
+            finally:
+                for part in parts:
+                    part.cancel()
+                await asyncio.wait(parts)
+
+    async def _announce(self) -> None:
+        while not all(keeper.has_served for keeper in self._keepers):
+            await asyncio.sleep(_LOOK_EVERY_S)
+        self.loaded, host = True, self._host
+        names = ", ".join(dict.fromkeys(name for replica in self.fleet.replicas.values() for name in replica.models))
+        logger.info("Ready: serving %s from %d replicas on %s, %s", names, len(self._keepers), host.url, host.access)
+
+    def collect(self) -> Iterator[Metric]:
+        yield from super().collect()
+        restarts = [((str(keeper.index),), keeper.restarts) for keeper in self._keepers]
+        yield counter("octavo_replica_restarts", "Times that a replica was started again.", "engine", restarts)
+
+    async def metrics(self) -> bytes:
+        pages = await self.fleet.scrape()
+        by_engine = {keeper.index: pages[keeper.replica] for keeper in self._keepers if keeper.replica in pages}
+        return with_engines((await super().metrics()).decode(), by_engine).encode()
+
+
+def _placer_for(engine: EngineSettings, replicas: int) -> Placer:
+    if engine.distributed_executor_backend == "ray":
+        from octavo.cluster.on_ray import Actors
+
+        return Actors(engine, replicas)
+    from octavo.cluster.children import Children
+
+    return Children(engine, replicas)

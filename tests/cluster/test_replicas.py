@@ -1,0 +1,147 @@
+"""`--data-parallel-size`, seen from outside."""
+
+import json
+import os
+import re
+import signal
+import socket
+import stat
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+import pytest
+
+from octavo.cli import main
+from octavo.cluster.series import with_engines
+from tests.cluster.helpers import (
+    LONG,
+    REPLICA_FLAGS,
+    body,
+    client,
+    complete,
+    generated,
+    resumed,
+    run_batch,
+    samples,
+    stream,
+)
+from tests.cluster.network import answers, wait_for
+from tests.ranks.processes import alive, octavo, ranks_under
+
+pytestmark = pytest.mark.skipif(not os.path.exists("/proc/self/task"), reason="processes are found through /proc")
+
+FLAGS = " ".join(["-dp 2", *REPLICA_FLAGS])
+
+
+def replicas_of(server):
+    lists = Path(f"/proc/{server.process.pid}/task").glob("*/children")
+    return sorted(int(pid) for path in lists for pid in path.read_text().split())
+
+
+@contextmanager
+def serving(model, folder, flags="", key=None):
+    """A killed server leaves its folder of sockets, so that lies in the test's."""
+    with (
+        octavo(f"serve {model} {FLAGS} {flags}", folder / "log", TMPDIR=str(folder)) as server,
+        client(server.ready().address, key) as server.http,
+    ):
+        yield server
+
+
+@pytest.fixture(scope="module")
+def server(long_llama, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dp")
+    (folder / "tenants.yaml").write_text("tenants: [{name: app, keys: [apps-key], max_tokens: 5}]")
+    flags = f"--tenants {folder / 'tenants.yaml'} --admin-key admins-key --hf-token hubs-key"
+    with serving(long_llama, folder, flags, "admins-key") as started:
+        yield started
+
+
+def test_each_replica_has_its_own_cores_and_its_own_series(server):
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda number: complete(server.http, 100, f"{number} names"), range(8)))
+    tokens = wait_for(lambda: sum((now := generated(server.http)).values()) == 800 and now)
+    assert sorted(tokens) == ["0", "1"] and all(tokens.values())
+    page = server.http.get("/metrics").text
+    families = re.findall(r"^# TYPE (\S+)", page, re.MULTILINE)
+    series = [line.rpartition(" ")[0] for line in page.splitlines() if not line.startswith("#")]
+    assert len(set(families)) == len(families) and len(set(series)) == len(series)
+    first, second = map(os.sched_getaffinity, replicas_of(server))
+    assert first.isdisjoint(second) or len(os.sched_getaffinity(0)) == 1
+
+
+def test_the_front_holds_the_keys_and_the_tenants(server):
+    assert answers(f"{server.address}/v1/models") == answers(f"{server.address}/metrics") == 401
+    with client(server.address, "apps-key") as http:
+        assert http.post("/v1/completions", json=body(50)).json()["usage"]["completion_tokens"] == 5
+        assert http.post("/v1/completions", json=body(5) | {"model": "other"}).status_code == 404
+    for pid in replicas_of(server):
+        assert not re.search(rb"\w+s-key", Path(f"/proc/{pid}/cmdline").read_bytes())
+    for replica in server.http.get("/admin/replicas").json()["data"]:
+        path = Path(replica["replica"].removeprefix("unix:"))
+        assert stat.S_IMODE(path.parent.stat().st_mode) == 0o700
+        with httpx.Client(transport=httpx.HTTPTransport(uds=str(path)), trust_env=False) as direct:
+            key = {"authorization": "Bearer admins-key"}
+            assert direct.get("http://localhost/v1/models", headers=key).status_code == 401
+
+
+def test_a_killed_replica_is_replaced_while_the_other_carries_its_stream(server):
+    usual, replicas, started = complete(server.http, LONG), replicas_of(server), []
+    with ThreadPoolExecutor(2) as pool:
+        streams = [
+            pool.submit(stream, server.http, LONG, prompt, lambda: started.append(1)) for prompt in ("A name", "Other")
+        ]
+        wait_for(lambda: len(started) == 2)
+        os.kill(replicas[0], signal.SIGKILL)
+        assert [one.result() for one in streams] == [usual, complete(server.http, LONG, "Other")]
+    assert resumed(server.http) == 1
+    wait_for(lambda: len(generated(server.http)) == 2, "the new replica")
+    assert sorted(one.value for one in samples(server.http, "octavo_replica_restarts_total")) == [0, 1]
+    assert replicas[1] in replicas_of(server) and len(replicas_of(server)) == 2
+
+
+def test_sigterm_lets_a_stream_finish_and_leaves_nothing(server):
+    """The last to use the server."""
+    replicas = replicas_of(server)
+    folder = Path(server.http.get("/admin/replicas").json()["data"][0]["replica"].removeprefix("unix:")).parent
+    assert stream(server.http, LONG, at_first_text=server.process.terminate)
+    assert server.process.wait(60) == 0
+    assert not any(map(alive, replicas)) and not folder.exists() and "Traceback" not in server.log
+
+
+def test_replicas_with_ranks_end_with_a_killed_parent(tiny_llama, tmp_path):
+    with serving(tiny_llama, tmp_path, "-tp 2 --dtype float32") as server:
+        assert len({complete(server.http, 8) for _ in range(2)}) == 1
+        processes = [*replicas_of(server), *ranks_under(server.process.pid)]
+        assert len(processes) == 4
+        server.process.kill()
+        wait_for(lambda: not any(map(alive, processes)), "the children to end", 30)
+
+
+def test_a_failed_start_is_reported_once(tiny_llama, tmp_path):
+    with octavo(f"serve {tiny_llama} {FLAGS} --max-model-len 9999", tmp_path / "log") as server:
+        assert server.process.wait(120) == 1
+    assert server.log.count("is made for at most 2048") == 1 and "Traceback" not in server.log
+
+
+@pytest.mark.parametrize(("flags", "complaint"), [("", "already in use"), ("-tp 2 --nnodes 2", "cannot span")])
+def test_refusals_come_before_any_replica(flags, complaint, capsys, monkeypatch):
+    monkeypatch.setattr("octavo.cluster.front._placer_for", None)
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        assert main(f"serve any {FLAGS} --host 127.0.0.1 --port {busy.getsockname()[1]} {flags}".split()) == 1
+    assert complaint in capsys.readouterr().err
+
+
+def test_a_batch_has_the_same_results_from_replicas(tiny_llama, tmp_path):
+    alone, shared = (run_batch(tiny_llama, tmp_path / name, flags) for name, flags in (("a", ""), ("b", "-dp 2")))
+    assert shared == alone and json.dumps(alone).count("finish_reason") == 40
+
+
+def test_labels_that_users_chose_stay_as_they_are():
+    head, odd = "# HELP a An a.\n# TYPE a gauge\n", 'name="x,engine=\\"0\\" {\\n# HELP b\u2028"'
+    page = f'{head}a{{{odd},engine="0"}} 1\na{{{odd}}} 2\na 3\n# HELP own Own.\n# TYPE own gauge\nown 4\n'
+    own = "# HELP own Own.\n# TYPE own gauge\nown 5\n"
+    lines = [f'a{{{odd},engine="{n}"}} 1\na{{engine="{n}",{odd}}} 2\na{{engine="{n}"}} 3\n' for n in (0, 7)]
+    assert with_engines(own, {7: page, 0: page}) == own + head + "".join(lines)
