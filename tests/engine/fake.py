@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from itertools import zip_longest
 from types import SimpleNamespace
 
 import numpy as np
@@ -28,6 +29,11 @@ def _mix(values):
 def _attend(entries):
     """For each position, a hash of all entries up to it."""
     return np.cumsum(_mix(entries + (np.arange(1, len(entries) + 1, dtype=np.uint64) << np.uint64(20))))
+
+
+def _salt(adapter):
+    """What an adapter adds to every KV entry."""
+    return np.uint64(sum(adapter.digest.encode()) if adapter else 0)
 
 
 def _logits(tokens, state, position, habit):
@@ -72,6 +78,7 @@ class FakeExecutor:
         assert plan.lengths.min() > 0 and plan.lengths.sum() == len(plan.tokens) <= capacity.rows
         assert (plan.starts + plan.lengths).max() <= capacity.context
         assert capacity.overlaps or plan.tokens.min() >= 0
+        assert len(set(filter(None, plan.adapters))) <= capacity.adapters
         spans = []
         for start, length, table in zip(plan.starts, plan.lengths, plan.page_tables, strict=True):
             positions = np.arange(start + length)
@@ -81,8 +88,8 @@ class FakeExecutor:
         self._call("submit", written)
 
         self._kv[0, written] = [max(self._drawn[~token], 0) if token < 0 else token for token in plan.tokens]
-        for start, slots in spans:
-            self._kv[1, slots[start:]] = _attend(self._kv[0, slots])[start:]
+        for (start, slots), adapter in zip_longest(spans, plan.adapters):
+            self._kv[1, slots[start:]] = _attend(self._kv[0, slots])[start:] + _salt(adapter)
         rows = []
         for start, slots in spans:
             tokens, state = self._kv[0, slots], _attend(self._kv[1, slots])
@@ -170,7 +177,7 @@ def expected(request, habit=3.5):
         scored = replace(request, logprobs=request.prompt_logprobs)
         prompt_logprobs = tuple(_score(scored, tokens[:end], tokens[end], habit) for end in range(1, len(tokens)))
     while len(output) < request.max_tokens and reason == "length":
-        logits = _penalize(request, _next_logits(tokens, habit), output)
+        logits = _penalize(request, _next_logits(request, tokens, habit), output)
         token = int(draw(logits[None], _draws(request.sampling, len(tokens), NO_TOKEN, -1)).tokens[0])
         if request.logprobs is not None:
             logprobs.append(_score(request, tokens, token, habit))
@@ -180,9 +187,9 @@ def expected(request, habit=3.5):
     return SimpleNamespace(tokens=output, logprobs=logprobs, prompt_logprobs=prompt_logprobs, reason=reason)
 
 
-def _next_logits(tokens, habit):
+def _next_logits(request, tokens, habit):
     tokens = np.array(tokens, np.uint64)
-    return _logits(tokens, _attend(_attend(tokens)), len(tokens) - 1, habit)
+    return _logits(tokens, _attend(_attend(tokens) + _salt(request.adapter)), len(tokens) - 1, habit)
 
 
 def _penalize(request, logits, output):
@@ -199,7 +206,7 @@ def _penalize(request, logits, output):
 
 
 def _score(request, tokens, token, habit):
-    scores = draw(_next_logits(tokens, habit)[None], _draws(Sampling(), 0, token, request.logprobs)).scores
+    scores = draw(_next_logits(request, tokens, habit)[None], _draws(Sampling(), 0, token, request.logprobs)).scores
     top = tuple(scores.top_ids[0].tolist()), tuple(scores.top_logprobs[0].tolist())
     return TokenLogprobs(float(scores.logprobs[0]), int(scores.ranks[0]), *top)
 

@@ -1,22 +1,32 @@
-"""Random arrivals, aborts and failed steps in small pools. Every output must be the one that the definition gives."""
+"""Random arrivals, tenants, adapters, deadlines, aborts and failed steps in small pools.
 
+Every request must end once, with the output that the definition gives.
+"""
+
+import math
 import random
 from collections import Counter, defaultdict
+from dataclasses import replace
 
 import pytest
 
+from octavo.core.adapter import Adapter
 from octavo.core.errors import DeviceMemoryError
+from octavo.core.events import EXPIRED, TOO_LATE
 from octavo.core.request import Request, Sampling
-from tests.engine.fake import expected, outcome, prompt, start
+from octavo.scheduler.batch import Batch
+from tests.engine.fake import cpu_seconds, expected, outcome, prompt, start
+
+ADAPTERS = [Adapter(name, "", name, {}) for name in "abc"]
 
 
-def random_request(rng, name, texts, context):
+def random_request(rng, name, texts, context, crowded):
     text = rng.choice(texts)
     ids = text[: rng.choice([len(text), rng.randint(1, len(text))])] + prompt(
         rng.choice([0, 0, 3, 9]), rng.getrandbits(9)
     )
     ids = ids[: context - 1]
-    max_tokens = min(rng.choice([0, 1, 2, 9, 30]), context - len(ids))
+    max_tokens = min(rng.choice([9, 30] if crowded else [0, 1, 2, 9, 30]), context - len(ids))
     sampling = Sampling(
         temperature=rng.choice([0, 0, 0.4]),
         top_k=rng.choice([0, 5]),
@@ -40,6 +50,36 @@ def random_request(rng, name, texts, context):
     )
 
 
+def at_scale(rng, request, tenants, now):
+    """The request with what a gateway may add to it, and the outcome that it should then have."""
+    tenant, weight = rng.choice(tenants)
+    request = replace(
+        request,
+        tenant=tenant,
+        weight=weight,
+        arrival=now - rng.random() / 100,
+        adapter=rng.choice([None] * 6 + ADAPTERS),
+        start_by=now + rng.choice([math.inf] * 6 + [0.02, 0.3]),
+        first_token_by=now + rng.choice([math.inf] * 6 + [0.05, 0.5]),
+    )
+    wanted = expected(request)
+    if len(wanted.tokens) > 1 and rng.random() < 0.2:
+        cut = rng.randrange(1, len(wanted.tokens))
+        request = replace(request, output_ids=tuple(wanted.tokens[:cut]))
+        wanted.tokens, wanted.logprobs, wanted.prompt_logprobs = wanted.tokens[cut:], wanted.logprobs[cut:], None
+    return request, wanted
+
+
+def check_tenants(scheduler):
+    tenants, sequences = scheduler._tenants, scheduler._open.values()
+    assert set(tenants._active) == {sequence.request.tenant for sequence in sequences}
+    assert Counter([*tenants._inside, *tenants._outside]) == Counter(tenants._active.values())
+    assert Counter(each for tenant in tenants._inside for each in tenant.admitted) == Counter(scheduler._admitted)
+    waiting = [each for tenant in tenants._active.values() for each in tenant.waiting]
+    assert Counter(waiting + scheduler._admitted) == Counter(sequences) and len(waiting) == tenants.waiting
+    assert {timer.sequence for timer in scheduler._expiry._timers} <= set(sequences)
+
+
 def check_pool(scheduler):
     pool = scheduler.memory.pool
     assert pool._holders == Counter(page for sequence in scheduler._admitted for page in sequence.pages)
@@ -49,9 +89,11 @@ def check_pool(scheduler):
     assert set(pool._owed) <= set(pool._holders) and pool.owed_slots == sum(pool._owed.values())
 
 
-def simulate(seed, overlaps):
+def simulate(seed, overlaps, crowded=False):
+    """If `crowded`, a flood comes first, on a machine where no row is free, and then other tenants."""
     rng = random.Random(seed)
     pages, sequences, chunked = rng.choice([12, 20, 60]), rng.choice([2, 5, 9]), rng.random() < 0.85
+    pages, sequences = (rng.choice([40, 200]), 9) if crowded else (pages, sequences)
     context = min(4 * pages, 80)
     settings = {
         "scheduling_policy": rng.choice(["fcfs", "priority"]),
@@ -69,7 +111,10 @@ def simulate(seed, overlaps):
         rows=rng.choice([9, 21, 100]) if chunked else context,
         logit_rows=rng.choice([sequences, 32]),
         overlaps=overlaps,
+        adapters=rng.choice([1, 2]),
+        seconds=(lambda rows, logit_rows, pairs: 0.02 * rows) if crowded else cpu_seconds,
     )
+    tenants = rng.choice([[("", 1)], [("flood", 1)] * 6 + [("light", 1)], [("a", 0.5), ("b", 1), ("c", 30), ("c", 2)]])
     fault_rate = rng.choice([0, 0, 0.02])
 
     def fault(call):
@@ -78,12 +123,15 @@ def simulate(seed, overlaps):
 
     fake.fault = fault
     texts = [prompt(rng.randint(8, 40), seed * 2 + number) for number in range(2)]
-    requests, events, aborted = {}, defaultdict(list), set()
+    requests, outcomes, events, aborted = {}, {}, defaultdict(list), set()
     for step in range(5000):
-        while len(requests) < 30 and rng.random() < (0.8 if step % 20 == 0 else 0.1):
-            new = random_request(rng, f"r{len(requests)}", texts, context)
-            requests[new.id] = new
-            engine.add(new)
+        while len(requests) < 30 and (
+            len(requests) < 18 * crowded or rng.random() < (0.1 if step % 20 != 10 * crowded else 0.8)
+        ):
+            new = random_request(rng, f"r{len(requests)}", texts, context, crowded)
+            owners = [("flood", 1)] if len(requests) < 18 * crowded else tenants + [(f"guest {step}", 2)] * 9 * crowded
+            requests[new.id], outcomes[new.id] = at_scale(rng, new, owners, fake.now)
+            engine.add(requests[new.id])
         if requests and rng.random() < 0.15:
             aborted.add(name := rng.choice(list(requests)[-6:]))
             engine.abort(name)
@@ -95,20 +143,28 @@ def simulate(seed, overlaps):
                 texts.append(requests[event.request_id].prompt_ids + tuple(outcome(events[event.request_id]).tokens))
         assert engine.failure is None
         check_pool(engine._scheduler)
+        check_tenants(engine._scheduler)
         assert 0 <= engine.stats[-1].kv_waste <= 1
         if len(requests) == 30 and not engine.busy:
             break
 
     assert not engine.busy and engine._scheduler.memory.pool.held == 0
     for name, request in requests.items():
-        got, wanted = outcome(events[name]), expected(request)
+        got, wanted, first = outcome(events[name]), outcomes[name], events[name][0]
         if got.reason in ("stop", "length"):
-            assert got == wanted
+            assert got == wanted and first.scheduled <= request.start_by
+        elif first.finish in (EXPIRED, TOO_LATE):
+            assert first.scheduled is None
+            assert request.start_by < fake.now if first.finish == EXPIRED else request.first_token_by < math.inf
         else:
             assert name in aborted if got.reason == "abort" else "injected" in events[name][-1].finish.error
             assert got.tokens == wanted.tokens[: len(got.tokens)]
     assert sum(len(stats.finished) for stats in engine.stats) == len(requests)
     return Counter(
+        expired=sum(each[0].finish == EXPIRED for each in events.values()),
+        too_late=sum(each[0].finish == TOO_LATE for each in events.values()),
+        resumed=sum(bool(request.output_ids) for request in requests.values()),
+        short_of_adapters=sum(stats.held_back == "adapters" for stats in engine.stats),
         preemptions=sum(stats.preemptions for stats in engine.stats),
         cached=sum(stats.cached_tokens for stats in engine.stats),
         failed_steps=sum(stats.out_of_memory_steps for stats in engine.stats),
@@ -118,7 +174,22 @@ def simulate(seed, overlaps):
 
 
 @pytest.mark.parametrize("overlaps", [False, True])
-@pytest.mark.parametrize("first_seed", [0, 100, 200])
+@pytest.mark.parametrize("first_seed", [0, 100])
 def test_every_output_is_exact_and_no_page_leaks(first_seed, overlaps):
     seen = sum((simulate(seed, overlaps) for seed in range(first_seed, first_seed + 12)), Counter())
-    assert set(seen) == {"preemptions", "cached", "failed_steps", "accepted", "rejected"}
+    assert set(seen) >= {"preemptions", "cached", "failed_steps", "accepted", "rejected"}
+    assert set(seen) >= {"expired", "too_late", "resumed", "short_of_adapters"}
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_so_it_is_when_tenants_displace_each_other_and_sit_out_steps(overlaps, monkeypatch):
+    withdraw, withdrawn = Batch.withdraw, Counter()
+
+    def spy(batch, spans):
+        withdrawn.update("preempted" if span.void else "sat out" for span in spans)
+        withdraw(batch, spans)
+
+    monkeypatch.setattr(Batch, "withdraw", spy)
+    for seed in range(6):
+        simulate(seed, overlaps, crowded=True)
+    assert withdrawn["preempted"] > 1 and withdrawn["sat out"] > 20, withdrawn

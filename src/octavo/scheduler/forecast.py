@@ -30,14 +30,6 @@ class Forecast:
         self._tokens, self._early_ends = _FIRST_GUESS, 1.0
         self._bias, self._deviation = 0.0, 0.05  # of forecasts, as shares of the time that was allowed
 
-    def promise(self, sequence: Sequence, forecast: float) -> bool:
-        """Whether a new sequence whose first token is expected then should be taken."""
-        margin = min(max(self._bias + _DEVIATIONS * self._deviation, 0.0), _MOST_MARGIN)
-        if forecast - sequence.queued > (1 - margin) * (sequence.request.first_token_by - sequence.queued):
-            return False
-        sequence.forecast = forecast
-        return True
-
     def check(self, sequence: Sequence, now: float) -> None:
         """Its prefill has ended."""
         if sequence.forecast is not None:
@@ -52,19 +44,29 @@ class Forecast:
             self._tokens = _DECAY * self._tokens + generated
             self._early_ends = _DECAY * self._early_ends + (len(sequence.tokens) < sequence.limit)
 
-    def seconds(
+    def promise(
         self, sequence: Sequence, admitted: list[Sequence], prefills: list[Sequence], tenants: Tenants, memory: Memory
-    ) -> float:
-        """`prefills` are in order, and include the sequence, at the place that it would take if admitted now."""
-        ahead = list(tenants.ahead_of(sequence))
+    ) -> bool:
+        """Whether a new sequence can meet its target. It is among `prefills`, where it would be if admitted now."""
+        ahead, own = list(tenants.ahead_of(sequence)), tenants.of(sequence)
         steps = self._steps_to_enter([*ahead, sequence], admitted, tenants, memory)
         prefills = in_turn(prefills, tenants) if tenants.contended else prefills
         place = prefills.index(sequence)
         # It could pass longer prompts, but not at the expense of a time that they were promised.
-        promised = [
-            other for other in prefills[place + 1 :] if other.forecast and tenants.of(other) is tenants.of(sequence)
+        ahead += prefills[:place] + [
+            each for each in prefills[place + 1 :] if each.forecast and tenants.of(each) is own
         ]
-        work = [*prefills[:place], *promised, *ahead, sequence]
+        seconds = self._seconds(sequence, ahead, steps, admitted)
+        # One that waits for nobody needs no margin. So however large that has grown, some forecasts get checked.
+        margin = min(max(self._bias + _DEVIATIONS * self._deviation, 0.0), _MOST_MARGIN) if ahead or steps else 0.0
+        if seconds > (1 - margin) * (sequence.request.first_token_by - sequence.queued):
+            return False
+        sequence.forecast = sequence.queued + seconds
+        return True
+
+    def _seconds(self, sequence: Sequence, ahead: list[Sequence], steps: float, admitted: list[Sequence]) -> float:
+        """Until its first token, after the prefill of those ahead and so many steps of waiting for room."""
+        work = [*ahead, sequence]
         tokens = sum(each.backlog for each in work)
         position = sum(each.backlog * (each.length - each.backlog // 2) for each in work) // tokens
         # While it waits for room, the others are decoding or about to.

@@ -33,7 +33,7 @@ from octavo.scheduler.outbox import Outbox, read_scores
 from octavo.scheduler.pace import Pace
 from octavo.scheduler.sequence import Guide, Sequence
 from octavo.scheduler.tenants import Tenants
-from octavo.scheduler.turns import take_turns
+from octavo.scheduler.turns import Turn, take_turns
 
 # Later and shorter prompts may pass a prompt until this many times its length has been prefilled.
 _PATIENCE = 2
@@ -85,7 +85,7 @@ class Scheduler:
             self.end(request.id, Finish("error", error), now)
         elif request.output_ids and (finish := sequence.resume()):
             self.end(request.id, finish, now)
-        elif request.first_token_by < math.inf and not self._in_time(sequence, now):
+        elif request.first_token_by < math.inf and not self._in_time(sequence):
             self.end(request.id, TOO_LATE, now)
 
     def end(self, request_id: str, finish: Finish, now: float) -> None:
@@ -98,17 +98,17 @@ class Scheduler:
         """End those that were not scheduled in time. Says whether a refusal is waiting to be reported."""
         while sequence := self._expiry.overdue(now):
             self.end(sequence.request.id, EXPIRED, now)
-        return any(event.finish in (EXPIRED, TOO_LATE) for event in self._outbox.events)
+        events = self._outbox.events
+        return bool(events) and any(event.finish in (EXPIRED, TOO_LATE) for event in events)
 
     def plan(self, now: float) -> Batch | None:
         """The next step, or None if nothing can run until a batch is committed or a request arrives."""
         self.expire(now)
         batch = self._plan_decoding()
         self._admit()
-        batch.withdraw([span for span in batch.spans if span.void] if self._tenants.contended else [])
-        prefills, limit = take_turns(batch, self._prefills, self._tenants, self._pace)
-        if prefills:
-            self._plan_prefill(batch, prefills, limit, now)
+        turn = take_turns(batch, self._prefills, self._tenants, self._pace)
+        if turn.prefills:
+            self._plan_prefill(batch, turn, now)
         elif batch.spans and self._drafter:
             self._plan_drafts(batch, self._drafter)
         if not batch.spans:
@@ -204,18 +204,17 @@ class Scheduler:
         sequence.deadline = self._prefilled + _PATIENCE * (len(sequence.tokens) - start)
         insort(prefills, sequence, key=lambda other: (other.rank[0], other.deadline))
 
-    def _in_time(self, sequence: Sequence, now: float) -> bool:
+    def _in_time(self, sequence: Sequence) -> bool:
         """Whether a new sequence can meet its target, or has only its own call to wait for."""
         oldest, arrival = next(iter(self._open.values())), sequence.request.arrival
         if oldest is sequence or (arrival and arrival == oldest.request.arrival):
             return True
         self._admit(before=sequence)  # so that it finds the pages which those that came with it will fill
         self._line_up(sequence, prefills := self._prefills[:], self.memory.ready(sequence))
-        seconds = self._forecast.seconds(sequence, self._admitted, prefills, self._tenants, self.memory)
-        return self._forecast.promise(sequence, now + seconds)
+        return self._forecast.promise(sequence, self._admitted, prefills, self._tenants, self.memory)
 
-    def _plan_prefill(self, batch: Batch, prefills: list[Sequence], limit: float, now: float) -> None:
-        decoding, done, pooling = batch.load, 0, self._capacity.pooling
+    def _plan_prefill(self, batch: Batch, turn: Turn, now: float) -> None:
+        (prefills, decoding, limit), done, pooling = turn, 0, self._capacity.pooling
         for sequence in prefills:
             # With nobody decoding, the only ones to wait are those whose prompts end in this step.
             budget = min(self._pace.budget(decoding if decoding.rows else batch.load), limit)

@@ -22,6 +22,7 @@ _ADVANCE = 64
 _CROWD = 4  # times the open requests of another tenant
 _EXCESS = 2  # times another's holdings, by weight, past which they are not worth waiting for
 _MOST_IDLE = 4096
+_MOST_WEIGHT = 1e6  # and its inverse the least, so that accounts stay finite and precise
 
 
 @dataclass(slots=True, eq=False)
@@ -37,10 +38,13 @@ class Tenant:
         return len(self.waiting) + len(self.admitted)
 
     @property
+    def account(self) -> float:
+        return self.served + _ADVANCE * len(self.admitted) / self.weight
+
+    @property
     def standing(self) -> float:
-        """What it has been served, and what it has been promised."""
-        promised = sum(sequence.backlog for sequence in self.admitted if sequence.prefilling)
-        return self.served + (promised + _ADVANCE * len(self.admitted)) / self.weight
+        """Its account once the prompts that have been admitted are read."""
+        return self.account + sum([each.backlog for each in self.admitted if each.prefilling]) / self.weight
 
     def crowds(self, other: "Tenant") -> bool:
         return self.open >= _CROWD * other.open
@@ -94,7 +98,7 @@ class Tenants:
 
     def add(self, sequence: Sequence) -> None:
         """It has arrived, or is about to be preempted."""
-        name, weight = sequence.request.tenant, sequence.request.weight
+        name, weight = sequence.request.tenant, min(max(sequence.request.weight, 1 / _MOST_WEIGHT), _MOST_WEIGHT)
         if (tenant := self._active.get(name)) is None:
             tenant = self._active[name] = Tenant(weight, max(self._idle.pop(name, self._floor), self._floor))
             self._wait_outside(tenant)
@@ -177,7 +181,8 @@ class Tenants:
         else:
             self.charge(batch.spans[0].sequence, batch.load.rows)
             behind = self._inside
-        self._floor = max(self._floor, min(tenant.served - CREDIT / tenant.weight for tenant in behind))
+        credit = CREDIT / max(tenant.weight for tenant in behind)
+        self._floor = max(self._floor, min(tenant.served for tenant in behind) - credit)
         for tenant in self._inside:
             tenant.served = max(tenant.served, self._floor)
 

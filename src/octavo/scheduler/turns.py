@@ -8,6 +8,7 @@ import math
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable
+from typing import NamedTuple
 
 from octavo.scheduler.batch import Batch, Span
 from octavo.scheduler.cost import Load
@@ -20,15 +21,25 @@ _HOST_SECONDS = 0.0003  # for each step, which the cost model does not see
 _EXPRESS = 1.4  # the step that starts a prompt amid a crowd, over the same step without the crowd
 
 
-def take_turns(batch: Batch, prefills: list[Sequence], tenants: Tenants, pace: Pace) -> tuple[list[Sequence], float]:
-    """Cut a batch of decoding rows down to each tenant's share. Returns the prefills in order, and a time limit."""
+class Turn(NamedTuple):
+    prefills: list[Sequence]  # in the order in which they get rows
+    decoding: Load  # that sets the step's pace
+    limit: float = math.inf  # seconds
+
+
+def take_turns(batch: Batch, prefills: list[Sequence], tenants: Tenants, pace: Pace) -> Turn:
+    """Cut a batch of decoding rows down to each tenant's share, and say how prefill may fill it."""
     if not tenants.contended:
-        return prefills, math.inf
+        return Turn(prefills, batch.load)
+    batch.withdraw([span for span in batch.spans if span.void])  # of those that have just yielded to another tenant
+    everyone = batch.load
     _ration(batch, tenants, pace)
     if not prefills:
-        return prefills, math.inf
+        return Turn(prefills, batch.load)
     prefills = in_turn(prefills, tenants)
-    return prefills, min(_express(batch, prefills, tenants, pace), _restrain(batch, prefills, tenants, pace))
+    limit, express = _restrain(batch, prefills, tenants, pace), _express(batch, prefills, tenants, pace)
+    # The rows that made way for a prompt still set the pace, or it would lose the room that they left.
+    return Turn(prefills, everyone if express < math.inf else batch.load, min(limit, express))
 
 
 def in_turn(prefills: list[Sequence], tenants: Tenants) -> list[Sequence]:
@@ -37,7 +48,7 @@ def in_turn(prefills: list[Sequence], tenants: Tenants) -> list[Sequence]:
 
     def account(sequence: Sequence) -> float:
         tenant = tenants.of(sequence)
-        accounts[tenant] = accounts.get(tenant, tenant.served) + sequence.backlog / tenant.weight
+        accounts[tenant] = accounts.get(tenant, tenant.account) + sequence.backlog / tenant.weight
         return accounts[tenant]
 
     return sorted(prefills, key=account)

@@ -1,0 +1,88 @@
+"""Fairness, goodput and routing, simulated. The figures depend on neither this machine nor its load."""
+
+import argparse
+
+from benchmarks.harness import print_table
+from benchmarks.simulation import fairness, fleet, overload
+from benchmarks.simulation.world import MACHINES
+
+
+def floods(machine: str) -> None:
+    rows = []
+    for name in fairness.FLOODS:
+        fair, unfair = (fairness.flood(name, machine, fair=fair) for fair in (True, False))
+        rows.append(
+            {
+                "flood holds": name,
+                "idle TTFT ms": 1000 * fair.idle,
+                "p95 ms": 1000 * fair.p95,
+                "p95 less one step, x idle": fair.p95_less_step / fair.idle,
+                "p95 ms as one tenant": 1000 * unfair.p95,
+                "throughput kept %": 100 * fair.throughput / unfair.throughput,
+            }
+        )
+    print_table(rows)
+
+
+def shares(machine: str) -> None:
+    mixes = {name: (*mix, 60) for name, mix in fairness.MIXES.items()} | {"1,000 tenants 1:2:3": fairness.THOUSAND}
+    print_table(
+        [
+            {
+                "tenants": name,
+                "worst share off by %": 100 * fairness.share_error(tenants, capacity, machine, seconds),
+                "throughput kept %": 100 * fairness.throughput_kept(tenants, capacity, machine),
+            }
+            for name, (tenants, capacity, seconds) in mixes.items()
+        ]
+    )
+
+
+def goodput(_: str) -> None:
+    rows = []
+    for name, traffic in overload.TRAFFIC.items():
+        capacity = overload.capacity(traffic, 400)
+        row: dict[str, object] = {"traffic": name, "capacity req/s": capacity}
+        for times in (1, 2, 3):
+            plain, targeted = (overload.goodput(traffic, times * capacity, refusing=on) for on in (False, True))
+            row |= {f"{times}x": plain.rate, f"{times}x, target": targeted.rate}
+        rows.append(row | {"3x refused %": 100 * targeted.refused, "3x late %": 100 * targeted.late})
+    print_table(rows)
+
+
+def routing(_: str) -> None:
+    rows = []
+    for replicas, tenants, conversations in ((4, 40, 300), (100, 1000, 1200)):
+        for name in ("one replica", "prefix", "round-robin"):
+            pooled = name == "one replica"
+            policy = "prefix" if pooled else name
+            got = fleet.chat(replicas, policy, conversations=conversations, tenants=tenants, rate=1.5, pooled=pooled)
+            rows.append(
+                {
+                    "routing": name,
+                    "replicas": replicas,
+                    "tenants": tenants,
+                    "hit rate %": 100 * got.hit_rate,
+                    "TTFT p50 ms": 1000 * got.p50,
+                    "p95 ms": 1000 * got.p95,
+                    "busiest / mean": got.imbalance,
+                }
+            )
+    print_table(rows)
+
+
+PARTS = {part.__name__: part for part in (floods, shares, goodput, routing)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.simulation", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--machine", choices=MACHINES, default="cpu", help="the step times of floods and shares")
+    arguments = parser.parse_args()
+    for name in arguments.only:
+        print(f"\n{name}\n")
+        PARTS[name](arguments.machine)
+
+
+if __name__ == "__main__":
+    main()

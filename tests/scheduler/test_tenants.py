@@ -1,0 +1,160 @@
+"""Fairness among tenants, on a simulated clock."""
+
+import math
+from collections import Counter, defaultdict
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from benchmarks.simulation.fairness import FLOODS, MIXES, Tenant, flood, share_error, throughput_kept
+from benchmarks.simulation.world import Replica, World
+from octavo.core.request import Request
+from octavo.scheduler import tenants
+from tests.engine.fake import expected, outcome, prompt, request, start
+
+PLAIN = {"speculation": False}
+
+
+@pytest.mark.parametrize("name", FLOODS)
+def test_a_flood_costs_another_tenant_little_and_the_machine_nothing(name):
+    fair, unfair = (flood(name, fair=fair, seconds=25) for fair in (True, False))
+    assert fair.p95_less_step <= 3 * fair.idle < unfair.p95_less_step
+    assert fair.throughput > 0.95 * unfair.throughput
+
+
+@pytest.mark.parametrize("name", MIXES)
+def test_backlogged_tenants_share_by_weight(name):
+    assert share_error(*MIXES[name], seconds=30) < 0.1
+
+
+@pytest.mark.parametrize("machine", ["cpu", "cpu-no-knee"])
+@pytest.mark.parametrize("name", ["short of pages 1:2", "all fit 1:3"])
+def test_sharing_keeps_the_throughput(name, machine):
+    assert throughput_kept(*MIXES[name], machine, rounds=2) > 0.95
+
+
+def test_while_rows_are_free_every_stream_gets_one():
+    engine, fake = start(PLAIN)
+    engine.run(request(name, 4, 20, tenant=str(name % 2), weight=1 + 9 * (name % 2)) for name in range(12))
+    assert [len(plan.starts) for plan in fake.plans] == [12] * 20
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_streams_that_sit_out_steps_take_turns_and_give_the_same_tokens(overlaps):
+    engine, _ = start(PLAIN, overlaps=overlaps)
+    requests = [request(name, 4, 12, tenant="many") for name in range(90)] + [request("one", 4, 60, tenant="one")]
+    events = engine.run(requests)
+    assert [outcome(events[each.id]) for each in requests] == list(map(expected, requests))
+    assert np.median([stats.batch_size for stats in engine.stats]) < 45
+    assert max(gap for stats in engine.stats for gap in stats.token_gaps) < 0.2  # all 90 rows take 0.045
+
+
+def test_a_thousand_tenants_share_by_weight_and_are_then_forgotten():
+    world = World()
+    replica = Replica(world, learning=False, sequences=32)
+    for tenant in range(1000):
+        for _ in range(10):
+            replica.send(world.request(30, 1, tenant=str(tenant), weight=1 + tenant % 2))
+    while world.served.total() < 31 * 6000:
+        world.run(0.1)
+    assert all(abs(world.served[str(tenant)] / 31 - 4 * (1 + tenant % 2)) <= 1 for tenant in range(1000))
+    world.run()
+    accounts = replica.scheduler._tenants
+    assert not accounts._active and len(accounts._idle) <= 32
+
+
+def test_the_accounts_of_tenants_that_never_return_are_bounded(monkeypatch):
+    monkeypatch.setattr(tenants, "_MOST_IDLE", 10)
+    engine, _ = start(PLAIN, sequences=1)
+    for name in range(50):
+        engine.add(request(name, 4, 1, tenant=str(name)))
+    for _ in range(40):
+        engine.step()
+    assert len(engine._scheduler._tenants._idle) == 10
+
+
+def test_a_tenant_that_was_quiet_has_saved_up_little():
+    world = World()
+    replica = Replica(world, learning=False, sequences=8)
+    replica.send(world.request(4, 8000, tenant="quiet"))
+    for _ in range(400):
+        replica.send(world.request(400, 1, tenant="busy"))
+    world.run(30)
+    for _ in range(200):
+        replica.send(world.request(400, 1, tenant="quiet"))
+    world.served.clear()
+    world.run(15)
+    assert 0 < world.served["quiet"] - world.served["busy"] < 2 * tenants.CREDIT < world.served["busy"]
+
+
+def test_sending_one_request_at_a_time_earns_no_more_than_a_share():
+    assert share_error([Tenant(1, 1500, 1), Tenant(50, 1500, 1, 3)], {}) < 0.1
+
+
+def test_tenants_keep_their_cached_prefixes_and_pay_nothing_for_them():
+    engine, _ = start(PLAIN, sequences=4, pages=60)
+    requests = [
+        Request(f"{tenant} {number}", prompt(length, length) + prompt(16, number), 2, tenant=tenant)
+        for tenant, length in (("long", 320), ("short", 16))
+        for number in range(60)
+    ]
+    order = list(_ends(engine, requests))
+    assert sum(stats.computed_tokens for stats in engine.stats) == 320 + 16 + 120 * 16
+    assert Counter(name.split()[0] for name in order[:80])["long"] >= 28
+
+
+def test_priority_counts_only_within_a_tenant():
+    engine, _ = start(PLAIN | {"scheduling_policy": "priority"}, sequences=1)
+    requests = [request(f"a{-rank}", 9, 1, tenant="a", priority=rank) for rank in (-1, -2, -3)]
+    assert list(_ends(engine, [*requests, request("b", 9, 1, tenant="b", priority=5)])) == ["a3", "b", "a2", "a1"]
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+@pytest.mark.parametrize("owners", ["abcd", "abab", "abbb"])
+def test_the_oldest_request_advances_at_every_step_of_a_full_pool(owners, overlaps):
+    engine, _ = start(PLAIN, pages=12, rows=8, sequences=4, overlaps=overlaps)
+    requests = [request(name, 14, 130, tenant=owner, weight=1 + name) for name, owner in enumerate(owners)]
+    events, steps = defaultdict(list), []
+    for each in requests:
+        engine.add(each)
+    while engine.busy:
+        for event in engine.step():
+            events[event.request_id].append(event)
+            steps += [len(engine.stats)] * (event.request_id == "0")
+    assert steps == list(range(steps[0], steps[0] + 130))
+    assert [outcome(events[each.id]) for each in requests] == list(map(expected, requests))
+    assert 0 < sum(stats.preemptions for stats in engine.stats) <= 10
+
+
+@pytest.mark.parametrize("sequences", [2, 64])
+def test_a_cold_prompt_is_served_amid_other_tenants_endless_warm_ones(sequences):
+    engine, _ = start(PLAIN, rows=64, sequences=sequences)
+    engine.add(request("cold", 600, 1))
+    for step in range(80):
+        for number in range(8):
+            warm = Request(f"{step} {number}", prompt(64) + prompt(12, 8 * step + number + 1), 1)
+            engine.add(replace(warm, tenant=str(number % 2)))
+        if any(event.request_id == "cold" for event in engine.step()):
+            return
+    pytest.fail("the cold prompt starved")
+
+
+@pytest.mark.parametrize("weight", [0, -1, math.nan, math.inf])
+def test_a_weight_must_be_a_positive_number(weight):
+    with pytest.raises(ValueError, match="positive number"):
+        request("r", 4, 1, weight=weight)
+
+
+def test_extreme_weights_harm_nobody():
+    engine, _ = start(PLAIN, sequences=40)
+    requests = [request(name, 200, 4, tenant=str(name % 3), weight=(1e-320, 1, 1e308)[name % 3]) for name in range(60)]
+    events = engine.run(requests)
+    assert [outcome(events[each.id]) for each in requests] == list(map(expected, requests))
+
+
+def _ends(engine, requests):
+    for each in requests:
+        engine.add(each)
+    while engine.busy:
+        yield from (event.request_id for event in engine.step() if event.finish)
