@@ -1,6 +1,6 @@
 """A server with OpenAI's API whose tokens come by the clock, so that its timing does not depend on its speed.
 
-`python -m tests.bench.paced PORT FIRST_TOKEN_SECONDS GAP_SECONDS SLOTS` runs it, to compare clients with.
+`python -m tests.bench.paced PORT FIRST_TOKEN_SECONDS GAP_SECONDS SLOTS MODEL` runs it, to compare clients with.
 """
 
 import asyncio
@@ -11,12 +11,15 @@ from contextlib import asynccontextmanager
 
 from aiohttp import web
 
+from octavo.bench.load import Vocabulary
+
 
 class Paced:
     """A prompt that begins with a key of `scripts` gets that answer: a response, or pieces of a stream's body."""
 
-    def __init__(self, first=0.0, gap=0.0, slots=10_000, scripts=None):
+    def __init__(self, first=0.0, gap=0.0, slots=10_000, scripts=None, tokenize=str.split):
         self.first, self.gap, self.slots, self.scripts = first, gap, asyncio.Semaphore(slots), scripts or {}
+        self.tokenize = tokenize
         self.bodies, self.headers, self.paths = [], [], []
         self.flying = self.most_flying = 0
         self.app = web.Application()
@@ -60,8 +63,8 @@ class Paced:
                 role = event(choices=[{"delta": {"role": "assistant"}}]) * ("delta" in choice and not index)
                 reason = "length" if index == tokens - 1 else None
                 await response.write(role + event(choices=[choice | {"finish_reason": reason}]))
-        text = prompt if isinstance(prompt, str) else json.dumps(prompt)
-        usage = {"prompt_tokens": len(text.split()), "completion_tokens": tokens}
+        text = prompt if isinstance(prompt, str) else "".join(part["text"] for part in prompt)
+        usage = {"prompt_tokens": len(self.tokenize(text)), "completion_tokens": tokens}
         await response.write(event(choices=[], usage=usage) + b"data: [DONE]\n\n")
 
     @asynccontextmanager
@@ -81,5 +84,6 @@ def event(**fields):
 
 
 if __name__ == "__main__":
-    port, first, gap, slots = sys.argv[1:]
-    web.run_app(Paced(float(first), float(gap), int(slots)).app, host="127.0.0.1", port=int(port), backlog=2048)
+    port, first, gap, slots, model = sys.argv[1:]
+    server = Paced(float(first), float(gap), int(slots), tokenize=Vocabulary.of(model).encode)
+    web.run_app(server.app, host="127.0.0.1", port=int(port), backlog=2048)

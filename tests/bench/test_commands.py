@@ -101,7 +101,7 @@ def test_the_report_compares_runs_and_a_sweep_in_chromium(bench, url, tmp_path):
     bench(f"serve --base-url {url} {SHORT} --num-prompts 6 --request-rate 50 --result-filename b.json")
     quick = "--stage-seconds 0 --stage-requests 4 --max-concurrency 2 --rate-steps 1 --ttft-ms 1e6 --itl-ms 1e6"
     assert "The highest rate with" in bench(f"sweep --base-url {url} {SHORT} {quick} --result-filename s.json")
-    assert [stage.completed for stage in Sweep.read(str(tmp_path / "s.json")).stages] == [4, 4, 4]
+    assert [stage.connections for stage in Sweep.read(str(tmp_path / "s.json")).stages] == [1, 2, None]
     (tmp_path / "vllm.json").write_text(json.dumps({"completed": 5, "duration": 2.0, "p99_ttft_ms": 1234.5}))
     bench("report --compare a.json b.json vllm.json s.json")
     if not (chromium := shutil.which("chromium")):

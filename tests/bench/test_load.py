@@ -88,6 +88,19 @@ def test_an_early_role_is_not_the_first_token():
         DONE,
     ]
     assert run(Paced(scripts={"": script}), [Prompt("hi", 1, chat=True)]).completed[0].ttft >= 0.09
+    assert len(run(Paced(), [Prompt("hi", 3, chat=True)]).milliseconds["itl"]) == 2
+
+
+def test_a_token_with_no_text_is_timed():
+    script = [
+        event(choices=[{"delta": delta}]) for delta in ({"role": "assistant", "content": ""}, {"content": ""}, {})
+    ]
+    assert len(run(Paced(scripts={"": [*script, DONE]}), [Prompt("hi", 1, chat=True)]).completed[0].arrivals) == 1
+
+
+def test_an_empty_answer_is_no_failure():
+    script = [event(choices=[{"delta": {}, "finish_reason": "stop"}], usage={"completion_tokens": 1}), DONE]
+    assert run(Paced(scripts={"": script}), [Prompt("hi", 5, chat=True)]).completed[0].output_tokens == 1
 
 
 def test_latency_counts_from_the_scheduled_time():

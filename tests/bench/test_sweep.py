@@ -104,7 +104,7 @@ def test_the_file_reads_back_and_is_checked(sweep, tmp_path):
         ({"format": "x"}, "not a sweep"),
         ({"stages": [{}]}, "damaged"),
         ({"stages": [document["stages"][0] | {"connections": -1}]}, "damaged"),
-        ({"stages": [document["stages"][0] | {"itl_ms": float("nan")}]}, "NaN"),
+        ({"stages": [document["stages"][0] | {"itl_ms": float("nan")}]}, "damaged"),
     ]
     for change, complaint in damage:
         path.write_text(json.dumps(document | change))

@@ -13,7 +13,7 @@ from octavo.bench.load.result import Result
 from octavo.bench.load_settings import Endpoint, LoadSettings, ReportSettings
 
 CURVE_PERCENTS = (*range(0, 100, 2), 99, 100)
-_MOST_POINTS = 80
+_FEWEST_POINTS, _MOST_POINTS = 24, 80
 _FEWEST_IN_A_POINT = 5  # requests, on average
 
 
@@ -76,7 +76,7 @@ def default_name(document: dict[str, Any]) -> str:
 
 def _timeline(result: Result) -> dict[str, list[tuple[float, float]]]:
     """Pairs of seconds and a value, few enough to draw however long the run was."""
-    points = min(max(len(result.records) // _FEWEST_IN_A_POINT, 12), _MOST_POINTS)
+    points = min(max(len(result.records) // _FEWEST_IN_A_POINT, _FEWEST_POINTS), _MOST_POINTS)
     width = result.duration / points
 
     def slot(moment: float) -> int:

@@ -47,10 +47,10 @@ def json_values(text: str, path: str) -> Iterator[tuple[int, Any]]:
         line += text.count("\n", found.start(), position)
 
 
-def _finite(text: str) -> float:
-    if not math.isfinite(value := float(text)):
-        raise ValueError(f"it has {text[:20]} for a number")
-    return value
+def _finite(text: str) -> float | str | None:
+    """pandas writes NaN for an empty cell, and vLLM writes Infinity. Neither may pass for a figure."""
+    value = float(text)
+    return value if math.isfinite(value) else None if math.isnan(value) else text
 
 
 def read_results(path: str) -> list[dict[str, Any]]:

@@ -120,8 +120,10 @@ class Sweep:
                 f"Within reach: --ttft-ms {suggested.ttft_ms:g} --itl-ms {suggested.itl_ms:g}."
             )
         if best:
-            tokens = (best.request_rate or 0) * best.mean_output_tokens
-            lines.append(f"The highest rate with {self.judged_by} is {best.load} ({tokens:,.0f} output tokens/s).")
+            faster = (stage for stage in self.stages if (stage.request_rate or 0) > (best.request_rate or 0))
+            missed = min(faster, key=lambda stage: stage.request_rate or 0, default=None)
+            limit = f"; {missed.load} missed" if missed else ""
+            lines.append(f"The highest rate with {self.judged_by} is {best.load}{limit}.")
         elif rates := [stage for stage in self.stages if stage.request_rate]:
             lines.append(f"No rate down to {rates[-1].load} kept {self.judged_by}: ease them, or raise --rate-steps.")
         if failing := next((stage for stage in self.stages if stage.failed), None):

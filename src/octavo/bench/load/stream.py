@@ -93,7 +93,7 @@ async def refusal(response: aiohttp.ClientResponse) -> str:
 
 
 async def _read(content: aiohttp.StreamReader, record: Record) -> None:
-    rest, finished, only_role = b"", False, False
+    rest, finished = b"", False
     async for data in content.iter_any():
         now = perf_counter()
         *lines, rest = (rest + data).split(b"\n")
@@ -109,16 +109,8 @@ async def _read(content: aiohttp.StreamReader, record: Record) -> None:
             if chunk.error:
                 raise _BadStream(f"the stream failed: {_message(chunk.error)}")
             if chunk.choices:
-                # vLLM's client times the chunk that names the role. Some servers send it before any work is done.
-                if only_role:
-                    record.arrivals[0] = now
-                choice, delta = chunk.choices[0], chunk.choices[0].delta or _Delta()
-                text = choice.text or delta.content or ""
-                said = text or delta.reasoning or delta.reasoning_content or delta.tool_calls
-                only_role = bool(delta.role and not said and not record.arrivals)
-                finished = finished or bool(choice.finish_reason)
-                record.arrivals.append(now)
-                record.text += text
+                finished = finished or bool(chunk.choices[0].finish_reason)
+                _take_choice(record, chunk.choices[0], now)
             if chunk.usage:
                 _take_usage(record, chunk.usage)
     if not record.arrivals:
@@ -127,6 +119,16 @@ async def _read(content: aiohttp.StreamReader, record: Record) -> None:
         raise _BadStream("the stream ended before the answer did")
     if not record.counted_by_server:
         record.output_tokens = len(record.arrivals)
+
+
+def _take_choice(record: Record, choice: _Choice, now: float) -> None:
+    """As in vLLM's client, a chat's chunk that only names the role or ends the answer is not a token."""
+    delta = choice.delta
+    said = not delta or delta.content or delta.reasoning or delta.reasoning_content or delta.tool_calls
+    unprinted = delta and delta.content == "" and not delta.role  # a special token
+    if said or unprinted or (choice.finish_reason and not record.arrivals):
+        record.arrivals.append(now)
+        record.text += (delta.content if delta else choice.text) or ""
 
 
 def _take_usage(record: Record, usage: _Usage) -> None:

@@ -17,6 +17,7 @@ _LEAST_GAIN = 1.1  # from twice the connections
 _CLOSE_ENOUGH = 0.9
 _HEADROOM = 1.5  # of suggested targets over what one stream gets
 _FEWEST_ALONE = 4
+_ANSWERS_IN_A_STAGE = 3  # one after another; in less time, the requests in flight would never build up
 
 
 async def run_sweep(
@@ -96,7 +97,8 @@ class _Search:
         kept = [stage.request_throughput for stage in sweep.stages if stage.meets(sweep.judged_by)]
         rate = 0.75 * max(kept, default=high)
         for _ in range(self._settings.rate_steps):
-            fewest = math.ceil(self._settings.stage_requests / self._source.settings.turns)
+            overlapping = rate * _ANSWERS_IN_A_STAGE * sweep.stages[0].e2el_ms / 1000
+            fewest = math.ceil(max(self._settings.stage_requests, overlapping) / self._source.settings.turns)
             stage = await self._stage(LoadSettings(request_rate=rate), max(self._lasting(rate), fewest))
             low, high = (rate, high) if stage.meets(sweep.judged_by) else (low, rate)
             if low >= _CLOSE_ENOUGH * high:

@@ -38,8 +38,8 @@ CLIENT = (
 )
 SERVER = (
     Figure("prefix_cache_hit_rate", "Prefix cache hit rate", ".1%"),
-    Figure("mean_kv_cache_usage", "KV usage, mean", ".1%"),
-    Figure("max_kv_cache_usage", "KV usage, peak", ".1%"),
+    Figure("mean_kv_cache_usage", "KV usage, mean", ".2%"),
+    Figure("max_kv_cache_usage", "KV usage, peak", ".2%"),
     Figure("mean_running_requests", "Running requests, mean", ",.1f"),
     Figure("max_running_requests", "Running requests, peak", ",.0f"),
     Figure("max_waiting_requests", "Waiting requests, peak", ",.0f"),

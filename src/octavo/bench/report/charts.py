@@ -66,7 +66,7 @@ def number(value: float) -> str:
 
 
 def _linear(values: Sequence[float], start: float, end: float) -> Axis:
-    top = max(*values, 0) or 1
+    top = max(*values, 0) or _MOST_TICKS - 1
     unit = 10 ** math.floor(math.log10(top / _MOST_TICKS))
     step = next(unit * factor for factor in (1, 2, 5, 10, 20) if top / (unit * factor) <= _MOST_TICKS)
     return Axis([step * index for index in range(math.ceil(top / step) + 1)], start, end)

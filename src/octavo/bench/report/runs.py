@@ -60,7 +60,7 @@ class Run:
 def run_section(runs: Sequence[Run]) -> Section:
     def over_time(title: str, unit: str, series: str, scale: float = 1) -> Chart | None:
         lines = [[(x, scale * y) for x, y in run.timeline.get(series, ())] for run in runs]
-        return chart(title, unit, "seconds", lines) if any(y for line in lines for _, y in line) else None
+        return chart(title, unit, "seconds", lines)
 
     def spread(metric: str) -> Chart | None:
         lines = [list(zip(CURVE_PERCENTS, run.curves.get(metric, ()), strict=False)) for run in runs]
