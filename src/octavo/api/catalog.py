@@ -9,6 +9,7 @@ from octavo.core.errors import EngineError
 from octavo.core.executor import Capacity, Device, DeviceUsage
 from octavo.core.settings import EngineSettings
 from octavo.core.stats import Listener
+from octavo.engine.adapters import Adapters
 from octavo.engine.description import Description, describe_loaded
 from octavo.engine.dispatch import Dispatcher
 from octavo.engine.intake import Intake
@@ -37,6 +38,21 @@ class Entry:
         self.loaded: ServedModel | None = None
         self.expires: float | None = None  # in Unix time, if it is to be unloaded once idle until then
         self._description: Description | None = None
+        self._adapters: Adapters | None = None
+
+    @property
+    def at_hand(self) -> bool:
+        """Whether `acquire` would answer without waiting."""
+        return True
+
+    @property
+    def adapters(self) -> Adapters:
+        """They stay while the model is unloaded."""
+        return self.loaded.intake.adapters if self.loaded else self._adapters or Adapters()
+
+    def know(self, description: Description, adapters: Adapters) -> None:
+        """For a model that is not always loaded."""
+        self._description, self._adapters = description, adapters
 
     def describe(self) -> Description:
         """Never loads the model. Raises EngineError while the server starts. Safe to call from any thread."""
@@ -53,7 +69,7 @@ class Entry:
         pass
 
     def keep_for(self, seconds: float) -> None:
-        """Unload it once it has been idle for this long, unless it is the only model. Safe to call from any thread."""
+        """Unload it once idle for this long (never, if negative), unless it is the only model. Safe from any thread."""
 
     def ready(self) -> ServedModel:
         if self.loaded is None:
@@ -77,7 +93,7 @@ class Catalog:
             return self.entries[0]
         for spelling in _spellings(name):
             for entry in self.entries:
-                if spelling in entry.names or spelling in _adapters(entry):
+                if spelling in entry.names or spelling in entry.adapters.loaded:
                     return entry
         raise self._unknown(name)
 
@@ -87,7 +103,7 @@ class Catalog:
         for spelling in _spellings(name):
             if spelling in entry.names:
                 return None
-            if adapter := _adapters(entry).get(spelling):
+            if adapter := entry.adapters.loaded.get(spelling):
                 return adapter
         raise self._unknown(name)
 
@@ -95,14 +111,10 @@ class Catalog:
         return b"".join(entry.loaded.metrics.render() for entry in self.entries if entry.loaded)
 
     def _unknown(self, name: str) -> HttpError:
-        served = ", ".join(each for entry in self.entries for each in [*entry.names, *list(_adapters(entry))[:20]])
+        served = ", ".join(each for entry in self.entries for each in [*entry.names, *list(entry.adapters.loaded)[:20]])
         return HttpError(404, f"the model `{name[:200]}` does not exist; this server has {served}", "model")
 
 
 def _spellings(name: str) -> tuple[str, str]:
     """Ollama's clients add a tag to a name that has none."""
     return name, name.removesuffix(":latest")
-
-
-def _adapters(entry: Entry) -> dict[str, Adapter]:
-    return entry.loaded.intake.adapters.loaded if entry.loaded else {}

@@ -7,12 +7,14 @@ import logging
 import os
 import sys
 import threading
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from octavo.api.host import Host, with_defaults
+from octavo.api.lineup import default_names, line_up
 from octavo.api.listener import allow_many_connections
 from octavo.core.errors import StartupError
 from octavo.core.server_settings import ServerSettings
@@ -21,11 +23,12 @@ from octavo.core.settings import EngineSettings
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
 
-    from octavo.api.catalog import ServedModel
+    from octavo.api.catalog import Entry, ServedModel
     from octavo.api.service import Service
     from octavo.core.executor import Executor
     from octavo.engine.bridge import LoopBridge
     from octavo.engine.intake import Intake
+    from octavo.observe.metrics import Metrics
 
 logger = logging.getLogger(__name__)
 
@@ -33,21 +36,49 @@ logger = logging.getLogger(__name__)
 _GIL_SWITCH_SECONDS = 0.0005
 
 
-def serve(engine_settings: EngineSettings, server_settings: ServerSettings) -> None:
-    """Serve until a signal arrives. Raises `StartupError` if the port is busy or the model cannot be loaded."""
+def serve(
+    engine_settings: EngineSettings,
+    server_settings: ServerSettings,
+    models: Sequence[Mapping[str, Any]] = (),
+    memory_budget: int | None = None,
+) -> None:
+    """Serve until a signal arrives. Raises `StartupError` if the port is busy or a model cannot be served.
+
+    With `models`, those are served in place of the settings' model. Each has the settings that differ for it.
+    """
     sys.setswitchinterval(_GIL_SWITCH_SECONDS)
     allow_many_connections()
-    Server(engine_settings, server_settings).run()
+    lineup = line_up(engine_settings, server_settings, models)
+    if len(lineup) > 1:
+        from octavo.api.several import SharedServer
+
+        return SharedServer(lineup, server_settings, memory_budget).run()
+    if lineup:
+        engine_settings, server_settings = lineup[0].engine, lineup[0].server
+    return Server(within_budget(engine_settings, memory_budget), server_settings).run()
+
+
+def within_budget(settings: EngineSettings, budget: int | None) -> EngineSettings:
+    """For a model that has the server to itself."""
+    if budget is None:
+        return settings
+    from octavo.engine.allotment import Memory
+    from octavo.executors.devices import choose_device
+
+    memory = Memory.of(choose_device(settings.device))
+    return memory.confine(settings, memory.budget(budget, settings.gpu_memory_utilization))
 
 
 def resolve(settings: ServerSettings, engine: EngineSettings) -> ServerSettings:
     if (settings.lora_modules or settings.lora_dir) and not engine.enable_lora:
         raise StartupError("--lora-modules and --lora-dir do nothing while adapters are off: add --enable-lora")
+    check_lora_dir(settings)
+    return replace(with_defaults(settings), served_model_name=settings.served_model_name or default_names(engine.model))
+
+
+def check_lora_dir(settings: ServerSettings) -> None:
     if settings.lora_dir and not os.path.isdir(os.path.expanduser(settings.lora_dir)):
         raise StartupError(f"--lora-dir {settings.lora_dir} is not a folder: make it, or name another")
-    model = engine.model
-    names = settings.served_model_name or (model, os.path.basename(os.path.abspath(model)) or model)
-    return replace(with_defaults(settings), served_model_name=names)
 
 
 def service_for(engine_settings: EngineSettings, settings: ServerSettings) -> Service:
@@ -60,26 +91,28 @@ def service_for(engine_settings: EngineSettings, settings: ServerSettings) -> Se
 def start_engine(
     intake: Intake, executor: Executor, service: Service, resources: ExitStack
 ) -> tuple[ServedModel, LoopBridge]:
-    from octavo.api.catalog import ServedModel
     from octavo.api.openai.adapters import load_modules
     from octavo.engine.bridge import LoopBridge
     from octavo.engine.loop import Engine
-    from octavo.observe.log import LogLine
     from octavo.observe.metrics import Metrics
 
-    entry, settings = service.catalog.entries[0], service.settings
-    engine_settings = entry.settings
-    engine = Engine(executor, engine_settings)
-    bridge = LoopBridge(engine)
+    entry = service.catalog.entries[0]
+    bridge = LoopBridge(Engine(executor, entry.settings))
     resources.callback(bridge.runner.close)
-    load_modules(intake.adapters, settings)
-    metrics = Metrics(settings.served_model_name[0], engine_settings, executor)
+    load_modules(intake.adapters, service.settings)
+    return put_to_work(bridge, intake, Metrics(entry.names[0], entry.settings, executor), entry, service), bridge
+
+
+def put_to_work(bridge: LoopBridge, intake: Intake, metrics: Metrics, entry: Entry, service: Service) -> ServedModel:
+    from octavo.api.catalog import ServedModel
+    from octavo.observe.log import LogLine
+
+    engine, settings = bridge.runner.engine, service.settings
+    device, capacity, usage = engine.executor.device, engine.executor.capacity, engine.executor.usage
     engine.listeners += [metrics, *(observe(entry) for observe in service.catalog.observers)]
     if not settings.disable_log_stats:
-        engine.listeners.append(LogLine(executor.device, settings.log_stats_interval))
-    device, capacity = executor.device, executor.capacity
-    model = ServedModel(intake, bridge.dispatcher, device, bridge.check_health, metrics, capacity, executor.usage)
-    return model, bridge
+        engine.listeners.append(LogLine(device, settings.log_stats_interval))
+    return ServedModel(intake, bridge.dispatcher, device, bridge.check_health, metrics, capacity, usage)
 
 
 class Server(Host):

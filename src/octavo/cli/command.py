@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar, cast, get_origin
 
 from octavo.cli.flags import Flags, flags_for
+from octavo.cli.model_list import from_item
 from octavo.cli.sources import Assignment, from_octavo_variables, from_vllm_variables, from_words, idle_variables
 from octavo.cli.values import put_key, read_value
 from octavo.core.errors import StartupError, raise_all
@@ -70,13 +71,35 @@ class Command:
         if EngineSettings in self.settings:
             for line in idle_variables(flags):
                 logger.warning("%s", line)
-            values = translate(values, [name for name, flag in flags.by_name.items() if flag.group], problems)
+            values = _translate(values, flags, problems)
+            if "models" in values:
+                _join_models(values, flags, problems)
             if not values.get("model", "").strip():
                 _refuse([*problems, _NO_MODEL])
         settings: dict[type, Any] = {kind: build(kind, values, problems) for kind in self.settings}
         if not values.get("dry_run"):
             _refuse(problems)
         return Given(settings, origins, problems)
+
+
+def own_settings(items: Sequence[str], flags: Flags, problems: list[str]) -> list[dict[str, Any]]:
+    """What each item of --models sets."""
+    return [
+        _translate(_merge([list(from_item(item, number, flags, problems))], problems)[0], flags, problems)
+        for number, item in enumerate(items, 1)
+    ]
+
+
+def _join_models(values: dict[str, Any], flags: Flags, problems: list[str]) -> None:
+    """Afterwards `models` has them all, and `model` is the first."""
+    values["models"] = (*([values["model"]] if "model" in values else ()), *values["models"])
+    own = own_settings(values["models"], flags, problems)
+    if first := next((each["model"] for each in own if each.get("model")), None):
+        values["model"] = first
+
+
+def _translate(values: dict[str, Any], flags: Flags, problems: list[str]) -> dict[str, Any]:
+    return translate(values, [name for name, flag in flags.by_name.items() if flag.group], problems)
 
 
 def _refuse(problems: list[str]) -> None:
@@ -92,13 +115,25 @@ def _sources(words: Sequence[str], flags: Flags, problems: list[str]) -> list[li
     for name in ("model", "config"):
         named = list(dict.fromkeys(given.texts[0] for given in typed if given.flag.name == name))
         if len(named) > 1:
-            problems.append(f"two {name}s were given, {named[0]} and {named[1]}: give one")
+            remedy = (
+                "give one, or list them side by side" if name == "model" and "models" in flags.by_name else "give one"
+            )
+            problems.append(f"two {name}s were given, {named[0]} and {named[1]}: {remedy}")
     saved = []
     if files := [given.texts[0] for given in (*variables, *typed) if given.flag.name == "config"]:
         from octavo.cli.config_file import from_file
 
         saved = list(from_file(files[-1], flags, problems))
+    if "models" in flags.by_name:  # the strongest source that names any model names them all
+        variables = _without_models(variables, typed)
+        saved = _without_models(saved, variables + typed)
     return [list(from_vllm_variables(flags)), saved, variables, typed]
+
+
+def _without_models(source: list[Assignment], stronger: list[Assignment]) -> list[Assignment]:
+    naming = ("model", "models")
+    overruled = any(given.flag.name in naming for given in stronger)
+    return [given for given in source if not (overruled and given.flag.name in naming)]
 
 
 def _merge(sources: Iterable[list[Assignment]], problems: list[str]) -> tuple[dict[str, Any], dict[str, str]]:

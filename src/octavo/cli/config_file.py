@@ -1,7 +1,7 @@
 """Reads `--config`. A plain value is kept as it was typed, so that a key such as 0123 is not taken for a number."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -38,10 +38,32 @@ def _entries(path: str, loader: Any, documents: list[yaml.Node]) -> list[tuple[i
         if not isinstance(root, yaml.MappingNode):
             raise StartupError(f"{path} must have a flag on each line, such as `max-model-len: 4096`")
         for key, value in root.value:
-            items = value.value if isinstance(value, yaml.SequenceNode) else [value]
-            texts = None if is_null(value) else [_text(loader, item) for item in items]
-            entries.append((key.start_mark.line + 1, _text(loader, key), texts))
+            name = _text(loader, key)
+            read = _model_text if name.strip().lstrip("-").lower() == "models" else _text
+            entries.append((key.start_mark.line + 1, name, _texts(loader, value, read)))
     return entries
+
+
+def _texts(loader: Any, node: yaml.Node, read: Callable[[Any, yaml.Node], str]) -> list[str] | None:
+    texts, length = [], 0
+    for item in node.value if isinstance(node, yaml.SequenceNode) else [node]:
+        texts.append(read(loader, item))
+        if (length := length + len(texts[-1])) > MOST_CHARACTERS:
+            raise ValueError("it is too long")
+    return None if is_null(node) else texts
+
+
+def _model_text(loader: Any, node: yaml.Node) -> str:
+    """A model's own flags are kept as they were typed too."""
+    if not isinstance(node, yaml.MappingNode):
+        return _text(loader, node)
+    loader.flatten_mapping(node)
+    own, length = {}, 0
+    for key, value in node.value:
+        texts = own[_text(loader, key)] = _texts(loader, value, _text)
+        if (length := length + sum(map(len, texts or ()))) > MOST_CHARACTERS:
+            raise ValueError("it is too long")
+    return json.dumps(own)
 
 
 def _text(loader: Any, node: yaml.Node) -> str:

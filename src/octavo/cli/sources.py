@@ -56,6 +56,8 @@ def from_words(words: Sequence[str], flags: Flags, problems: list[str]) -> Itera
         if not _FLAG.match(word):
             if places and not word.startswith("-"):
                 yield Assignment(places[0].upper(), flags.by_name[places.popleft()], [word])
+                while "models" in flags.by_name and rest and not rest[0].startswith("-"):
+                    yield Assignment("MODEL", flags.by_name["models"], [rest.popleft()])
             else:
                 problems.append(f"{word} was not expected: it follows no flag that takes a value")
             continue

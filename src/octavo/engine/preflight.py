@@ -1,8 +1,9 @@
 """Tries everything that a start would, short of loading weights, and goes on past each problem."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from octavo.backends.capacity import step_limits
 from octavo.checkpoints import Checkpoint, open_checkpoint
@@ -10,12 +11,24 @@ from octavo.checkpoints.checkpoint import is_downloaded, tokenizer_folder
 from octavo.core.errors import StartupError
 from octavo.core.settings import EngineSettings
 from octavo.engine.adapters import Adapters
+from octavo.engine.defaults import GenerationDefaults
 from octavo.engine.startup import SETTINGS_CHECKS, adapters_for, load_defaults, load_text
 from octavo.executors.devices import choose_device
 from octavo.executors.local import misfits
 from octavo.executors.variables import with_cpu_variables
 from octavo.models import record
 from octavo.text.templates import given_template
+from octavo.text.tokenizer import Tokenizer
+
+
+class Parts(NamedTuple):
+    """All of a model but its weights."""
+
+    checkpoint: Checkpoint
+    tokenizer: Tokenizer
+    template: str | None
+    defaults: GenerationDefaults
+    adapters: Adapters
 
 
 @dataclass
@@ -24,6 +37,7 @@ class Report:
     facts: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     adapters: Adapters | None = None  # none loaded yet; None if the model could not be read
+    parts: Parts | None = None  # None if there are problems
 
     @contextmanager
     def attempt(self) -> Iterator[None]:
@@ -33,7 +47,8 @@ class Report:
             self.problems.append(str(error))
 
 
-def preflight(settings: EngineSettings) -> Report:
+def preflight(settings: EngineSettings, *, download: bool = False, where_possible: Collection[str] = ()) -> Report:
+    """`where_possible` names settings that were given for several models, and give way if this one cannot have them."""
     report, template = Report(settings), None
     for check in SETTINGS_CHECKS:
         with report.attempt():
@@ -46,11 +61,26 @@ def preflight(settings: EngineSettings) -> Report:
         else:
             report.settings = replace(settings, device="cuda")
     with report.attempt():
-        if settings.load_format != "dummy" and not is_downloaded(settings):
+        if not download and settings.load_format != "dummy" and not is_downloaded(settings):
             report.facts.append("The weights are not downloaded yet, so they were not checked.")
             settings = replace(settings, load_format="dummy")
-        _check_model(report, open_checkpoint(settings), template)
+        checkpoint = open_checkpoint(settings)
+        if changes := _concessions(report, checkpoint, where_possible):
+            report.settings = replace(report.settings, **changes)
+            checkpoint = open_checkpoint(replace(settings, **changes))
+        _check_model(report, checkpoint, template)
     return report
+
+
+def _concessions(report: Report, checkpoint: Checkpoint, names: Collection[str]) -> dict[str, Any]:
+    settings, config, changes = report.settings, checkpoint.config, dict[str, Any]()
+    if "max_model_len" in names and (settings.max_model_len or 0) > config.context:
+        changes["max_model_len"] = config.context
+        report.facts.append(f"It is made for fewer tokens than --max-model-len, and is served with {config.context}")
+    if "enable_lora" in names and settings.enable_lora and config.pooling:
+        changes["enable_lora"] = False
+        report.facts.append("It does not generate, so --enable-lora does not apply to it")
+    return changes
 
 
 def _check_model(report: Report, checkpoint: Checkpoint, template: str | None) -> None:
@@ -71,4 +101,6 @@ def _check_model(report: Report, checkpoint: Checkpoint, template: str | None) -
         defaults = load_defaults(checkpoint, settings)
         report.facts.append(f"The model gives {config.pooling}" if config.pooling else f"Sampling defaults: {defaults}")
     with report.attempt():
-        load_text(tokenizer_folder(checkpoint, settings), template)
+        tokenizer, template = load_text(tokenizer_folder(checkpoint, settings), template)
+    if not report.problems and report.adapters:
+        report.parts = Parts(checkpoint, tokenizer, template, defaults, report.adapters)

@@ -13,6 +13,8 @@ from octavo.core.errors import EngineError, InvalidRequestError
 from octavo.core.events import Event, FinishReason
 from octavo.core.request import Request
 from octavo.engine.loop import Engine
+from octavo.engine.timeshare import Timeshare
+from octavo.observe.stalls import StallWatch
 
 logger = logging.getLogger(__name__)
 
@@ -21,13 +23,14 @@ class EngineRunner:
     """Safe to call from any thread; only `close` waits for a step.
 
     `on_events` gets each step's events as one list, on the engine's thread. A step that has lasted
-    `stall_seconds` counts as stuck.
+    `stall_seconds` counts as stuck, and the log has its stacks after a fifth of that.
     """
 
     def __init__(
         self, engine: Engine, on_events: Callable[[list[Event]], None], *, stall_seconds: float = 300.0
     ) -> None:
         self.engine = engine
+        self.timeshare: Timeshare | None = None  # if other engines use the device; set it before the first request
         self._on_events = on_events
         self._stall_seconds = stall_seconds
         self._wake = threading.Condition()  # guards the next three
@@ -35,6 +38,7 @@ class EngineRunner:
         self._open: set[str] = set()
         self._closing = False
         self._step_began: float | None = None
+        self._stalls = StallWatch(lambda: self._step_began, stall_seconds / 5)
         self._pid = os.getpid()
         self._thread = threading.Thread(target=self._run, name="octavo-engine", daemon=True)
         self._thread.start()
@@ -111,12 +115,19 @@ class EngineRunner:
                     self._wake.wait()
                 commands, self._commands, closing = self._commands, [], self._closing
             self._step_began = time.monotonic()
+            self._stalls.stir()
             for command in commands:
                 self._guarded(command)
             if closing:
                 self._guarded(self.engine.close)
+            # Outside the step, so that the wait for a turn is not taken for the step's cost.
+            if self.timeshare and self.engine.busy and not closing:
+                self.timeshare.take()
             self._guarded(self._step)
+            if self.timeshare and (closing or not self.engine.busy):
+                self.timeshare.leave()
             self._step_began = None
+        self._stalls.close()
 
     def _step(self) -> None:
         events = self.engine.step()

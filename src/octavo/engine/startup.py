@@ -51,11 +51,7 @@ def load_model(settings: EngineSettings) -> tuple[Intake, Executor]:
             executor.close()
             raise
     config, context = checkpoint.config, executor.capacity.context
-    sizes = {"vocabulary": config.vocab_size, "context": context}
-    pooler = Pooler(config.pooling, tokenizer, width=config.hidden_size, **sizes) if config.pooling else None
-    intake = Intake(
-        tokenizer, template, defaults, settings, adapters=adapters_for(config, settings), pooler=pooler, **sizes
-    )
+    intake = make_intake(config, tokenizer, template, defaults, settings, context, adapters_for(config, settings))
     if config.pooling:
         logger.info("The model gives %s", config.pooling)
     else:
@@ -63,6 +59,20 @@ def load_model(settings: EngineSettings) -> tuple[Intake, Executor]:
         if template:
             logger.info("Parsers: %s", intake.prompts.style())
     return intake, executor
+
+
+def make_intake(
+    config: ModelConfig,
+    tokenizer: Tokenizer,
+    template: str | None,
+    defaults: GenerationDefaults,
+    settings: EngineSettings,
+    context: int,
+    adapters: Adapters,
+) -> Intake:
+    sizes = {"vocabulary": config.vocab_size, "context": context}
+    pooler = Pooler(config.pooling, tokenizer, width=config.hidden_size, **sizes) if config.pooling else None
+    return Intake(tokenizer, template, defaults, settings, adapters=adapters, pooler=pooler, **sizes)
 
 
 def adapters_for(config: ModelConfig, settings: EngineSettings) -> Adapters:

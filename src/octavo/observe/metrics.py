@@ -2,14 +2,15 @@
 
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import accumulate
+from typing import Protocol
 
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from octavo.core.executor import Executor
+from octavo.core.executor import Capacity, DeviceUsage
 from octavo.core.settings import EngineSettings
 from octavo.core.stats import StepStats
 from octavo.decoding.speculation import read_speculation
@@ -18,12 +19,25 @@ from octavo.observe.totals import Histogram, Totals
 _Family = type[CounterMetricFamily] | type[GaugeMetricFamily]
 
 
+class Measured(Protocol):
+    """An executor, or a model that has one at times."""
+
+    @property
+    def capacity(self) -> Capacity: ...
+
+    def usage(self) -> DeviceUsage | None: ...
+
+
 class Metrics(Collector):
     """A listener for the engine. A scrape reads the totals as of the latest step, and never waits for the next."""
 
     content_type = "text/plain; version=0.0.4; charset=utf-8"
 
-    def __init__(self, model_name: str, settings: EngineSettings, executor: Executor) -> None:
+    def __init__(
+        self, model_name: str, settings: EngineSettings, executor: Measured, *, among_others: bool = False
+    ) -> None:
+        """`among_others` puts the model's name on the two series that have none in vLLM."""
+        self._info_labels = {"model_name": model_name} if among_others else {}
         self._labels = {"model_name": model_name, "engine": "0"}
         self._settings, self._executor = settings, executor
         self._speculation = read_speculation(settings)
@@ -116,6 +130,7 @@ class Metrics(Collector):
             "max_lora": str(self._settings.max_loras),
             "running_lora_adapters": ",".join(sorted(set(now.running_adapters))),
             "waiting_lora_adapters": ",".join(sorted(set(now.waiting_adapters))),
+            **self._info_labels,
         }
         family = GaugeMetricFamily("vllm:lora_requests_info", "The adapters that requests use.", labels=list(labels))
         family.add_metric(list(labels.values()), time.time())  # routers believe the series with the latest time
@@ -164,6 +179,7 @@ class Metrics(Collector):
             "enable_prefix_caching": settings.enable_prefix_caching,
             "cache_dtype": settings.kv_cache_dtype,
             "engine": 0,
+            **self._info_labels,
         }
         family = GaugeMetricFamily("vllm:cache_config_info", "The KV cache's settings.", labels=list(config))
         family.add_metric([str(value) for value in config.values()], 1)
@@ -185,3 +201,21 @@ class Metrics(Collector):
         buckets = zip([*map(str, histogram.edges), "+Inf"], accumulate(histogram.counts), strict=True)
         family.add_metric(list(self._labels.values()), list(buckets), histogram.sum)
         return family
+
+
+class _Merged(Collector):
+    def __init__(self, families: Iterable[Metric]) -> None:
+        self._by_name: dict[str, Metric] = {}
+        for family in families:
+            if (first := self._by_name.setdefault(family.name, family)) is not family:
+                first.samples += family.samples
+
+    def collect(self) -> Iterable[Metric]:
+        return self._by_name.values()
+
+
+def render_together(families: Iterable[Metric]) -> bytes:
+    """The format allows one header for each name, so families of the same name become one."""
+    registry = CollectorRegistry()
+    registry.register(_Merged(families))
+    return generate_latest(registry)

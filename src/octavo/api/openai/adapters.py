@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, TypeVar
@@ -12,6 +13,7 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
 from octavo.api.bodies import convert, parse_object, read_body, unread_names
+from octavo.api.catalog import Catalog, Entry
 from octavo.api.dialect import Plain
 from octavo.api.errors import HttpError
 from octavo.api.service import Service
@@ -20,6 +22,7 @@ from octavo.core.server_settings import ServerSettings
 from octavo.engine.adapters import Adapters
 
 _MOST_BODY_BYTES = 1 << 16
+_NAMING = threading.Lock()  # a name means one thing, whichever model it belongs to
 _Name = Annotated[str, msgspec.Meta(pattern=r"^[^\x00-\x1f\x7f]{1,200}\Z")]
 
 
@@ -27,6 +30,7 @@ class LoadBody(msgspec.Struct, kw_only=True):
     lora_name: _Name
     lora_path: Annotated[str, msgspec.Meta(min_length=1)]
     load_inplace: bool = False
+    base_model_name: str | None = None  # by default, the first model that takes adapters
 
 
 class UnloadBody(msgspec.Struct, kw_only=True):
@@ -56,20 +60,35 @@ def _name_and_path(module: str) -> tuple[str, str]:
 
 
 def _load(service: Service, body: LoadBody) -> str:
-    entry = service.catalog.entries[0]
-    if body.lora_name in entry.names:
+    catalog = service.catalog
+    if any(body.lora_name in entry.names for entry in catalog.entries):
         raise InvalidRequestError("lora_name is a name of the model itself: choose another", "lora_name")
     root = Path(os.path.realpath(os.path.expanduser(service.settings.lora_dir or "")))
     folder = Path(os.path.realpath(root / body.lora_path)) if body.lora_path.isprintable() else root.parent
     # One answer for both, so that callers learn nothing of what lies outside.
     if not (folder.is_relative_to(root) and os.path.isdir(folder)):
         raise HttpError(404, "lora_path is not a folder inside --lora-dir: copy the adapter there", "lora_path")
-    entry.ready().intake.adapters.load(body.lora_name, str(folder), replace=body.load_inplace)
+    catalog.check_health()
+    with _NAMING:
+        _base_for(catalog, body).adapters.load(body.lora_name, str(folder), replace=body.load_inplace)
     return f"Success: LoRA adapter '{body.lora_name}' added successfully."
 
 
+def _base_for(catalog: Catalog, body: LoadBody) -> Entry:
+    owner = next((entry for entry in catalog.entries if body.lora_name in entry.adapters.loaded), None)
+    if not body.base_model_name or len(catalog.entries) == 1:
+        return owner or next(entry for entry in catalog.entries if entry.settings.enable_lora)
+    base = catalog.find(body.base_model_name)
+    if not base.settings.enable_lora:
+        raise InvalidRequestError(f"{base.names[0]} takes no adapters: name one with --enable-lora", "base_model_name")
+    if owner and owner is not base:
+        raise InvalidRequestError(f"{owner.names[0]} has an adapter of that name: choose another", "lora_name")
+    return base
+
+
 def _unload(service: Service, body: UnloadBody) -> str:
-    if not service.catalog.entries[0].ready().intake.adapters.unload(body.lora_name):
+    service.catalog.check_health()
+    if not any(entry.adapters.unload(body.lora_name) for entry in service.catalog.entries):
         raise HttpError(404, f"no adapter is named {body.lora_name!r}: /v1/models lists those loaded", "lora_name")
     return f"Success: LoRA adapter '{body.lora_name}' removed successfully."
 

@@ -13,6 +13,7 @@ from octavo.backends.cpu.arena import Arena
 from octavo.backends.cpu.fusion import fuse
 from octavo.backends.cpu.joins import Joins
 from octavo.backends.cpu.lowering import KVPool, Lowering, assign_buffers, layer_page_bytes
+from octavo.backends.cpu.machines import machine_for
 from octavo.backends.cpu.packing import pack
 from octavo.backends.cpu.precision import choose_precision
 from octavo.backends.cpu.sampler import sample
@@ -83,7 +84,7 @@ def load(
     program: Program, weights: WeightSource, settings: EngineSettings, model_context: int, ranks: Ranks | None = None
 ) -> CpuExecutor:
     isa, threads = _instruction_set(), settings.threads or platform.usable_cores()
-    machine, ops = _native.Machine(isa, threads), fuse(program)
+    machine, ops = machine_for(isa, threads), fuse(program)
     precision = choose_precision(settings, program, ops, weights)
     arena = Arena(machine, ops, precision)
     # Past a few hundred rows a step is no faster for each row, unless many threads have to share them.

@@ -1,5 +1,6 @@
 """What this process may use of its machine. All that is particular to Linux is here."""
 
+import ctypes
 import math
 import os
 from collections.abc import Iterator
@@ -32,6 +33,12 @@ def usable_memory(root: Path = _ROOT) -> int:
         limits = (_read(folder / name) for name in ("memory.max", "memory.high", "memory.limit_in_bytes"))
         memory = min([memory, *(int(limit) for limit in limits if limit.isdigit())])
     return memory
+
+
+def return_free_memory() -> None:
+    """glibc keeps freed memory for later, where it still counts against the process."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:

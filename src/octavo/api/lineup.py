@@ -1,0 +1,88 @@
+"""The settings of each model in a list: those of the server, and over them its own."""
+
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from octavo.core.errors import StartupError, raise_all
+from octavo.core.model_list import MOST_MODELS
+from octavo.core.server_settings import ServerSettings
+from octavo.core.settings import EngineSettings, flag_of
+
+_ENGINE = {each.name for each in fields(EngineSettings)} - {
+    *("device", "threads", "gpu_memory_utilization", "tensor_parallel_size", "distributed_executor_backend"),
+    *("nnodes", "node_rank", "master_addr", "master_port", "headless"),
+}
+_SERVER = {"served_model_name", "lora_modules"}
+
+
+@dataclass(frozen=True)
+class Listed:
+    engine: EngineSettings
+    server: ServerSettings  # with this model's names and adapters
+    own: frozenset[str]  # the settings that were given for it alone
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.server.served_model_name
+
+
+def default_names(model: str) -> tuple[str, str]:
+    return model, os.path.basename(os.path.abspath(model)) or model
+
+
+def line_up(engine: EngineSettings, server: ServerSettings, models: Sequence[Mapping[str, Any]]) -> list[Listed]:
+    """Each of `models` has the settings that differ for it, by their fields' names. Reads no file."""
+    problems, lineup = _shared_problems(engine, server, len(models)), list[Listed]()
+    for own in models:
+        try:
+            lineup.append(_listed(engine, server, own))
+        except StartupError as error:
+            problems.append(f"{own.get('model')}: {error}")
+        server = replace(server, lora_modules=())  # those of the whole server are the first model's
+    lineup = _with_names(lineup)
+    uses = Counter(name for listed in lineup for name in set(listed.names))
+    problems += [
+        f"{count} models are named {name}: give each its own served-model-name"
+        for name, count in uses.items()
+        if count > 1
+    ]
+    raise_all(problems)
+    return lineup
+
+
+def _shared_problems(engine: EngineSettings, server: ServerSettings, count: int) -> list[str]:
+    problems = []
+    if count > MOST_MODELS:
+        raise StartupError(f"{count} models were given, but a server takes at most {MOST_MODELS}")
+    if count > 1 and server.served_model_name:
+        problems.append("--served-model-name cannot name several models: give it for each, in the list of --config")
+    if count > 1 and engine.tensor_parallel_size > 1:
+        problems.append("--tensor-parallel-size is only for a server with one model: start one for each")
+    return problems
+
+
+def _listed(engine: EngineSettings, server: ServerSettings, own: Mapping[str, Any]) -> Listed:
+    if shared := sorted(own.keys() - _ENGINE - _SERVER):
+        raise StartupError(f"all models share {', '.join(map(flag_of, shared))}: move that out of the list")
+    changes = {name: own[name] for name in own.keys() & _ENGINE}
+    if changes.keys() & (sizes := {"kv_cache_memory_bytes", "num_gpu_blocks_override"}):
+        changes = dict.fromkeys(sizes) | changes  # either replaces the server's size for the pool
+    if "lora_modules" in own:
+        own = {**own, "lora_modules": (*server.lora_modules, *own["lora_modules"])}
+    server = replace(server, **{name: own[name] for name in own.keys() & _SERVER})
+    return Listed(replace(engine, **changes), server, frozenset(own))
+
+
+def _with_names(lineup: list[Listed]) -> list[Listed]:
+    """A model answers to its last path component too, unless another could."""
+    wanted = [listed.names or default_names(listed.engine.model) for listed in lineup]
+    uses = Counter(name for names in wanted for name in set(names))
+    return [
+        replace(
+            listed, server=replace(listed.server, served_model_name=listed.names or names[: 1 + (uses[names[1]] == 1)])
+        )
+        for listed, names in zip(lineup, wanted, strict=True)
+    ]

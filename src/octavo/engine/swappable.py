@@ -1,0 +1,128 @@
+"""A model whose engine comes and goes, on a device that it shares with others."""
+
+import gc
+import time
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
+
+from octavo.backends.capacity import Needs
+from octavo.checkpoints import Checkpoint, open_checkpoint
+from octavo.checkpoints.tensors import WeightSource
+from octavo.core.errors import StartupError
+from octavo.core.executor import Capacity, DeviceUsage, Executor
+from octavo.core.settings import EngineSettings
+from octavo.engine.bridge import LoopBridge
+from octavo.engine.description import describe
+from octavo.engine.intake import Intake
+from octavo.engine.loop import Engine
+from octavo.engine.preflight import Parts
+from octavo.engine.probes import probe
+from octavo.engine.startup import make_intake
+from octavo.engine.timeshare import Timeshare
+from octavo.executors import open_executor
+from octavo.scheduler.cost import CostModel
+
+
+@dataclass(frozen=True)
+class SharedDevice:
+    timeshare: Timeshare = field(default_factory=Timeshare)
+    machines: dict[Any, Any] = field(default_factory=dict)  # the CPU backend's threads
+
+
+class Swappable:
+    """Keeps what is small and slow to make: the tokenizer, grammars, adapters and the cost model.
+
+    `settings` confine the backend to `share` bytes. One thread at a time may load or unload.
+    """
+
+    def __init__(
+        self, settings: EngineSettings, parts: Parts, needs: Needs, capacity: Capacity, share: int, on: SharedDevice
+    ) -> None:
+        self.settings, self.capacity, self.share = settings, capacity, share
+        self._parts, self._device = parts, on
+        self.intake = self._make_intake()
+        self.description = describe(parts.checkpoint, self.intake, needs, settings.device)
+        self._cost: CostModel | None = None
+        self._bridge: LoopBridge | None = None
+
+    @property
+    def failed(self) -> bool:
+        bridge = self._bridge
+        return bool(bridge and bridge.runner.engine.failure)
+
+    def usage(self) -> DeviceUsage | None:
+        bridge = self._bridge
+        return bridge.runner.engine.executor.usage() if bridge else None
+
+    def reopen(self) -> Checkpoint:
+        """The files as they are now, since they may have changed while the model was not loaded."""
+        settings, first = self.settings, self._parts.checkpoint
+        if first.folder.parent.name == "snapshots" and first.name != str(first.folder):
+            settings = replace(settings, revision=first.folder.name)  # a branch may have moved on
+        checkpoint = open_checkpoint(settings)
+        if checkpoint.config != first.config:
+            raise StartupError("its config.json has changed since the server started: restart the server")
+        return checkpoint
+
+    def load(self) -> LoopBridge:
+        timeshare, executor = self._device.timeshare, None
+        try:
+            executor = self._open_executor(self.reopen())
+            if self._cost is None:
+                timeshare.take()
+                self._cost = probe(executor, time.monotonic)
+            self.capacity = executor.capacity
+            if self.capacity.context != self.intake.context:  # a GPU's work space is known only once measured
+                self.intake = self._make_intake()
+                self.description = replace(self.description, context=self.intake.context)
+            self._bridge = LoopBridge(Engine(executor, self.settings, cost=self._cost))
+        except BaseException:
+            if executor:
+                executor.close()
+            raise
+        finally:
+            timeshare.leave()
+        self._bridge.runner.timeshare = timeshare
+        return self._bridge
+
+    def close(self) -> None:
+        bridge, self._bridge = self._bridge, None
+        if bridge:
+            bridge.runner.close()
+
+    def unload(self) -> None:
+        """Also clears up after a load that failed."""
+        self.close()
+        gc.collect()
+        if self.settings.device == "cpu":
+            from octavo.backends.cpu.platform import return_free_memory
+
+            return_free_memory()
+
+    def _open_executor(self, checkpoint: Checkpoint) -> Executor:
+        timeshare = self._device.timeshare
+        if self.settings.device == "cuda":
+            timeshare.take()  # throughout: it measures free memory and captures graphs, which other steps would spoil
+            return open_executor(checkpoint, self.settings)
+        from octavo.backends.cpu.machines import sharing
+
+        with sharing(self._device.machines):
+            weights = cast(WeightSource, _InTurns(checkpoint.weights, timeshare))
+            return open_executor(replace(checkpoint, weights=weights), self.settings)
+
+    def _make_intake(self) -> Intake:
+        checkpoint, tokenizer, template, defaults, adapters = self._parts
+        context = self.capacity.context
+        return make_intake(checkpoint.config, tokenizer, template, defaults, self.settings, context, adapters)
+
+
+class _InTurns:
+    """Packing reads a matrix and then uses the compute threads, so each read is where other models get a turn."""
+
+    def __init__(self, weights: WeightSource, timeshare: Timeshare) -> None:
+        self._weights, self._timeshare = weights, timeshare
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("read", "read_codes"):
+            self._timeshare.take()
+        return getattr(self._weights, name)

@@ -1,0 +1,360 @@
+"""Several models behind a real socket."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+from urllib.parse import urlsplit
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from octavo.api.lineup import line_up
+from octavo.api.several import SharedServer
+from octavo.api.survey import survey
+from octavo.core.errors import StartupError
+from octavo.core.server_settings import ServerSettings
+from octavo.core.settings import EngineSettings
+from octavo.executors import open_executor
+from tests.api.helpers import PATIENCE, GatedExecutor, Running, eventually, serving
+from tests.observe.test_promtool import is_forced_by_vllm
+
+GREEDY = {"prompt": "The name of a", "max_tokens": 8, "temperature": 0, "ignore_eos": True}
+
+
+class Loads:
+    """Wraps each executor that is opened, and holds loads back while `gate` is closed."""
+
+    def __init__(self):
+        self.gate = threading.Event()
+        self.gate.set()
+        self.executors = []
+
+    def open(self, checkpoint, settings):
+        executor = GatedExecutor()
+        self.executors.append(executor)
+        self.gate.wait(PATIENCE)
+        executor._inner = open_executor(checkpoint, settings)
+        return executor
+
+
+def listed(models, engine=None, **settings):
+    """`models` has each one's folder, or its own settings, by name."""
+    own = [
+        (model if isinstance(model, dict) else {"model": model}) | {"served_model_name": (name,)}
+        for name, model in models.items()
+    ]
+    shared = EngineSettings(model="unused", **{"device": "cpu", "threads": 1} | (engine or {}))
+    server = ServerSettings(host="127.0.0.1", port=0, **settings)
+    return line_up(shared, server, own), server
+
+
+def room_for(count, lineup):
+    shares = sorted(model.share for model in survey(lineup, None, download=False).models)
+    return sum(shares[-count:])
+
+
+@contextmanager
+def several(models, *, room=None, budget=None, engine=None, **settings):
+    """With `room`, the budget holds that many models."""
+    engine = ({"num_gpu_blocks_override": 128} if room else {}) | (engine or {})
+    lineup, settings = listed(models, engine, **settings)
+    server, loads = SharedServer(lineup, settings, room_for(room, lineup) if room else budget), Loads()
+    running, thread = Running(server, loads), threading.Thread(target=server.run, daemon=True)
+    running.catalog, running.loads, running.thread = server.catalog, loads, thread
+    running.loaded = lambda: "".join(entry.names[0] for entry in server.catalog.entries if entry.loaded)
+    running.text = lambda name: running.answer(model=name, **GREEDY)["choices"][0]["text"]
+    running.count = lambda series, name: running.metric(f"octavo_model_{series}", f'model_name="{name}"')
+    try:
+        with mock.patch("octavo.engine.swappable.open_executor", loads.open):
+            thread.start()
+            eventually(running.is_ready)
+            yield running
+    finally:
+        for gated in (loads, *loads.executors):
+            gated.gate.set()
+        running.http.close()
+        running.openai.close()
+        server.stop()
+        thread.join(PATIENCE)
+    assert not thread.is_alive()
+
+
+@pytest.fixture(scope="module")
+def alone(tiny_llama, tiny_qwen2):
+    texts = {}
+    for name, model in (("a", tiny_llama), ("b", tiny_qwen2)):
+        with serving(model) as server:
+            texts[name] = server.answer(**GREEDY)["choices"][0]["text"]
+    assert texts["a"] != texts["b"]
+    return texts
+
+
+@pytest.fixture
+def pair(tiny_llama, tiny_qwen2):
+    return {"a": tiny_llama, "b": tiny_qwen2}
+
+
+def test_models_are_listed_without_loading_and_load_as_they_were_described(pair, alone):
+    with several(pair) as server:
+        before = server.http.get("/v1/models").json()
+        assert [card["id"] for card in before["data"]] == ["a", "b"]
+        planned = [loader._model.capacity for loader in server.catalog.loaders]
+        refusal = server.post({"model": str(pair["a"]), **GREEDY})
+        assert refusal.status_code == 404
+        assert "this server has a, b" in refusal.text
+        assert server.loaded() == ""
+
+        assert server.text("b:latest") == alone["b"]
+        assert server.loaded() == "b"
+        assert server.answer(**GREEDY)["model"] == "a"
+        assert server.loaded() == "ab"
+        assert server.http.get("/v1/models").json() == before
+        assert [entry.loaded.capacity for entry in server.catalog.entries] == planned
+
+
+def test_the_least_recently_used_model_goes_and_keeps_its_counters(pair, alone):
+    with several(pair | {"c": pair["a"]}, room=2) as server:
+        for name, loaded in (("a", "a"), ("b", "ab"), ("a", "ab"), ("c", "ac"), ("b", "bc"), ("a", "ab")):
+            assert server.text(name) == alone.get(name, alone["a"])
+            assert server.loaded() == loaded
+            assert server.metric("octavo_model_memory_bytes") <= server.catalog._residency.budget
+        assert [server.count("loads_total", name) for name in "abc"] == [2, 2, 1]
+        assert [server.count("unloads_total", name) for name in "abc"] == [1, 1, 1]
+        tokens = [server.metric("vllm:generation_tokens_total", f'model_name="{name}"') for name in "abc"]
+        assert tokens == [24, 16, 8]
+
+
+def test_first_requests_share_one_load_while_other_models_answer(pair, alone):
+    with several(pair) as server, ThreadPoolExecutor(4) as pool:
+        server.text("a")
+        server.loads.gate.clear()
+        answers = [pool.submit(server.text, "b") for _ in range(4)]
+        eventually(lambda: server.count("requests_waiting", "b") == 4)
+        assert server.text("a") == alone["a"]
+        server.loads.gate.set()
+        assert [answer.result() for answer in answers] == [alone["b"]] * 4
+        assert len(server.loads.executors) == 2
+
+
+def test_a_busy_model_finishes_and_then_yields_to_one_that_waits(pair, alone):
+    with several(pair, room=1) as server, ThreadPoolExecutor(3) as pool:
+        server.text("a")
+        (executor,) = server.loads.executors
+        executor.gate.clear()
+        executor.steps = 0
+        running = pool.submit(server.text, "a")
+        eventually(lambda: executor.steps)
+        waiting = pool.submit(server.text, "b")
+        eventually(lambda: server.catalog.entries[0].leaving)
+        later = pool.submit(server.text, "a")
+        eventually(lambda: server.count("requests_waiting", "a") == 1)
+        assert server.loaded() == "a"
+        executor.gate.set()
+        assert [each.result() for each in (running, waiting, later)] == [alone["a"], alone["b"], alone["a"]]
+        assert [server.count("loads_total", name) for name in "ab"] == [2, 1]
+
+
+@pytest.mark.parametrize(
+    ("settings", "status", "word"),
+    [
+        ({"request_timeout": 0.1}, 504, "--request-timeout"),
+        ({"queue_timeout": 0.1}, 503, "--queue-timeout"),
+        ({"target_ttft_ms": 100}, 503, "--target-ttft-ms"),
+    ],
+)
+def test_timeouts_end_the_wait_for_a_load(pair, settings, status, word):
+    with several(pair, **settings) as server:
+        server.loads.gate.clear()
+        response = server.post({"model": "a", **GREEDY})
+        assert (response.status_code, word in response.text) == (status, True)
+        assert server.count("requests_waiting", "a") == 0
+        server.loads.gate.set()
+        eventually(lambda: server.loaded() == "a")
+        assert server.catalog.entries[0].users == 0
+
+
+@pytest.mark.parametrize("route", ["/v1/completions", "/tokenize"])
+def test_a_client_that_leaves_and_a_shutdown_end_the_wait_for_a_load(pair, route):
+    body = json.dumps({"model": "a", "prompt": "Hello"})
+    with several(pair) as server, ThreadPoolExecutor(1) as pool:
+        server.loads.gate.clear()
+        with socket.create_connection(("127.0.0.1", urlsplit(server.url).port)) as client:
+            head = f"POST {route} HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json\r\n"
+            client.sendall(f"{head}content-length: {len(body)}\r\n\r\n{body}".encode())
+            eventually(lambda: server.count("requests_waiting", "a") == 1)
+        eventually(lambda: server.count("requests_waiting", "a") == 0)
+
+        answer = pool.submit(server.http.post, route, json=json.loads(body))
+        eventually(lambda: server.count("requests_waiting", "a") == 1)
+        server.stop()
+        assert (answer.result().status_code, "shutting down" in answer.result().text) == (503, True)
+        server.thread.join(PATIENCE / 2)
+        assert not server.thread.is_alive()
+
+
+def test_a_model_that_cannot_load_costs_no_other_its_place_and_is_tried_again(pair, alone, tmp_path):
+    folder = shutil.copytree(pair["b"], tmp_path / "b")
+    with several(pair | {"b": folder}, room=1) as server:
+        server.text("a")
+        (folder / "model.safetensors").rename(tmp_path / "away")
+        response = server.post({"model": "b", **GREEDY})
+        assert response.status_code == 503
+        assert "the model `b` could not be loaded" in response.text
+        assert "safetensors" in response.text
+        assert (server.loaded(), server.is_ready(), server.count("load_failures_total", "b")) == ("a", True, 1)
+        (tmp_path / "away").rename(folder / "model.safetensors")
+        assert server.text("b") == alone["b"]
+
+
+def test_an_engine_that_fails_is_loaded_afresh(pair, alone):
+    with several(pair) as server:
+        server.text("a")
+        server.loads.executors[0].submit = mock.Mock(side_effect=RuntimeError("a kernel broke"))
+        assert server.post({"model": "a", **GREEDY}).status_code == 500
+        assert server.is_ready()
+        assert [server.text(name) for name in "ba"] == [alone["b"], alone["a"]]
+        assert server.metric("octavo_model_unloads_total", 'reason="failure"') == 1
+
+
+def test_keep_for_unloads_an_idle_model(pair):
+    with several(pair) as server:
+        server.text("a")
+        entry = server.catalog.entries[0]
+        entry.keep_for(3600)
+        eventually(lambda: entry.expires)
+        assert entry.expires == pytest.approx(time.time() + 3600, abs=PATIENCE)
+        entry.keep_for(-1)
+        eventually(lambda: entry.expires is None)
+        entry.keep_for(0)
+        eventually(lambda: server.metric("octavo_model_unloads_total", 'reason="keep_alive"') == 1)
+        assert server.loaded() == ""
+
+
+def test_busy_models_never_compute_at_once_and_share_their_threads(pair, alone):
+    def threads():
+        return len(os.listdir("/proc/self/task")) - threading.active_count()
+
+    with several(pair, engine={"threads": 16}) as server:
+        server.text("a")
+        before = threads()
+        server.text("b")
+        assert threads() - before < 8
+
+    inside, most = set(), []
+
+    def watched(submit):
+        def watch(plan):
+            inside.add(submit)
+            time.sleep(0.002)
+            most.append(len(inside))
+            inside.discard(submit)
+            return submit(plan)
+
+        return watch
+
+    with several(pair, engine={"threads": 2}) as server, ThreadPoolExecutor(6) as pool:
+        assert dict(zip("ab", pool.map(server.text, "ab"), strict=True)) == alone
+        for executor in server.loads.executors:
+            executor.submit = watched(executor.submit)
+        assert list(pool.map(server.text, "ab" * 6)) == [alone["a"], alone["b"]] * 6
+        assert set(most) == {1}
+
+
+def test_unloading_gives_the_memory_back(tiny_llama):
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+    wide = {"model": tiny_llama, "load_format": "dummy", "dtype": "float32", "hf_overrides": {"vocab_size": 100_000}}
+    with several({"a": tiny_llama, "w": wide}) as server:
+        server.text("a")
+        entry, before = server.catalog.entries[1], resident()
+        for unloads in (1, 2):
+            server.text("w")
+            assert resident() - before > 0.9 * entry.describe().bytes > 70e6
+            entry.keep_for(0)
+            eventually(lambda: server.count("unloads_total", "w") == unloads)  # noqa: B023
+            assert resident() - before < 25e6
+
+
+def test_metrics_have_one_header_for_each_family_and_no_series_twice(pair):
+    with several(pair, engine={"enable_lora": True}) as server:
+        server.text("b")
+        scrape = server.http.get("/metrics").text
+    headers = Counter(line.split()[2] for line in scrape.splitlines() if line.startswith("# TYPE"))
+    samples = [sample for family in text_string_to_metric_families(scrape) for sample in family.samples]
+    assert max(headers.values()) == max(Counter((each.name, *each.labels.items()) for each in samples).values()) == 1
+    tokens = {each.labels["model_name"]: each.value for each in samples if each.name == "vllm:generation_tokens_total"}
+    assert tokens == {"a": 0, "b": 8}
+    if shutil.which("promtool"):
+        result = subprocess.run(["promtool", "check", "metrics"], input=scrape, capture_output=True, text=True)
+        assert [line for line in (result.stdout + result.stderr).splitlines() if not is_forced_by_vllm(line)] == []
+
+
+def test_adapters_belong_to_one_model_and_outlast_its_unloading(pair, alone, tmp_path):
+    from tests.support.adapters import write_adapter
+
+    for name, model in pair.items():
+        write_adapter(tmp_path / name, model)
+    models = pair | {"b": {"model": pair["b"], "lora_modules": (f"y={tmp_path / 'b'}",)}}
+    with several(models, room=1, engine={"enable_lora": True}, lora_dir=str(tmp_path)) as server:
+
+        def load(**body):
+            return server.http.post("/v1/load_lora_adapter", json=body)
+
+        assert load(lora_name="x", lora_path="a").status_code == 200
+        assert load(lora_name="z", lora_path="b", base_model_name="b").status_code == 200
+        assert "a has an adapter of that name" in load(lora_name="x", lora_path="b", base_model_name="b").text
+        assert load(lora_name="b", lora_path="a").status_code == 400
+        parents = {card["id"]: card["parent"] for card in server.http.get("/v1/models").json()["data"]}
+        assert (parents, server.loaded()) == ({"a": None, "x": "a", "b": None, "y": "b", "z": "b"}, "")
+        x, y = server.text("x"), server.text("y")
+        assert not {x, y} & set(alone.values())
+        assert [server.text(name) for name in "xzb"] == [x, y, alone["b"]]
+        assert server.http.post("/v1/unload_lora_adapter", json={"lora_name": "z"}).status_code == 200
+        assert server.post({"model": "z", **GREEDY}).status_code == 404
+
+
+def test_a_chat_model_an_embedder_and_a_reranker_take_shared_flags_where_they_can(tiny_llama, tmp_path):
+    from tests.support.encoders import write_pooling_model
+
+    write_pooling_model(tmp_path / "e", "bert", "mean_tokens")
+    write_pooling_model(tmp_path / "r", "bert", "rerank")
+    texts = [f"text {number} " * 20 for number in range(40)]
+    with serving(tmp_path / "e") as server:
+        vectors = server.http.post("/v1/embeddings", json={"input": texts}).json()["data"]
+    models = {"a": tiny_llama, "e": tmp_path / "e", "r": tmp_path / "r"}
+    with several(models, engine={"max_model_len": 1024, "enable_lora": True}) as server:
+        assert [card["max_model_len"] for card in server.http.get("/v1/models").json()["data"]] == [1024, 200, 200]
+        assert [entry.describe().generates for entry in server.catalog.entries] == [True, False, False]
+        assert server.http.post("/v1/embeddings", json={"model": "e", "input": texts}).json()["data"] == vectors
+        ranked = server.http.post("/v1/rerank", json={"model": "r", "query": "a", "documents": ["b", "c"]})
+        assert len(ranked.json()["results"]) == 2
+        assert server.text("a")
+        assert server.loaded() == "aer"
+
+
+def test_every_misconfigured_model_is_named_at_the_start(pair, tmp_path):
+    models = {
+        "fine": pair["a"],
+        "absent": tmp_path / "nothing",
+        "long": {"model": pair["a"], "max_model_len": 10**6},
+        "large": {"model": pair["a"], "load_format": "dummy", "hf_overrides": {"vocab_size": 10**6}},
+        "pool": {"model": pair["a"], "kv_cache_memory_bytes": 1 << 30},
+        "adapted": {"model": pair["a"], "lora_modules": ("x=y",)},
+    }
+    with pytest.raises(StartupError) as raised:
+        SharedServer(*listed(models), 100 << 20).run()
+    lines = dict(line.strip(" -").split(": ", 1) for line in str(raised.value).splitlines()[1:])
+    assert list(lines) == list(models)[1:]
+    assert "--memory-budget" in lines["large"]
+    assert "--memory-budget" in lines["pool"]
+    assert "--enable-lora" in lines["adapted"]

@@ -1,0 +1,155 @@
+"""The rules by which models share memory and time, without any model."""
+
+import asyncio
+import random
+import threading
+from collections import Counter
+
+import pytest
+
+from octavo.api.residency import Residency, Resident
+from octavo.core.errors import EngineError, StartupError
+from octavo.engine.allotment import Claim, allot
+from octavo.engine.timeshare import Timeshare
+from tests.api.helpers import PATIENCE, eventually
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_each_pool_suits_its_model_and_all_fit_together_whenever_they_can(seed):
+    rng = random.Random(seed)
+    for _ in range(200):
+        budget, claims = rng.randint(10, 1000), []
+        for _ in range(rng.randint(2, 5)):
+            fixed = rng.randint(1, budget // rng.choice((2, 8)))
+            most = rng.randint(1, budget - fixed)
+            claims.append(Claim(fixed, rng.randint(1, max(1, most // rng.choice((1, 8)))), most))
+        pools = allot(claims, budget)
+        assert all(claim.least <= pool <= claim.most for claim, pool in zip(claims, pools, strict=True))
+        if sum(claim.fixed + claim.least for claim in claims) <= budget:
+            fixed, most = sum(claim.fixed for claim in claims), sum(claim.most for claim in claims)
+            assert fixed + sum(pools) == min(budget, fixed + most)
+
+
+def test_spare_memory_is_shared_equally_and_a_model_that_is_always_alone_has_it_all():
+    assert allot([Claim(10, 5, 90), Claim(10, 1, 2), Claim(10, 5, 90)], 100) == [34, 2, 34]
+    assert allot([Claim(80, 5, 20), Claim(40, 1, 60), Claim(20, 8, 80)], 100) == [20, 10, 8]
+
+
+def test_threads_get_equal_time_whatever_the_length_of_their_steps():
+    now, used = [0.0], Counter()
+    timeshare = Timeshare(lambda: now[0])
+
+    def work(step):
+        timeshare.take()
+        while now[0] < 3000:
+            now[0] += step
+            used[step] += step
+            timeshare.take()
+        timeshare.leave()
+
+    timeshare.take()
+    threads = [threading.Thread(target=work, args=(step,), daemon=True) for step in (1, 7, 50)]
+    for thread in threads:
+        thread.start()
+    eventually(lambda: timeshare.contenders == 4)
+    timeshare.leave()
+    for thread in threads:
+        thread.join(PATIENCE)
+    assert list(used.values()) == pytest.approx([1000] * 3, abs=50)
+    assert timeshare.contenders == 0
+
+
+class FakeLoader:
+    broken = False
+
+    def __init__(self, entry, share, held, budget, rng):
+        self.entry, self.share, self.held, self.budget, self.rng = entry, share, held, budget, rng
+        self.faults = []
+
+    def check(self):
+        pass
+
+    def load(self):
+        if self.rng.random() < 0.05:
+            raise StartupError("the disk is busy")
+        self.held[self] = self.share
+        if sum(self.held.values()) > self.budget:
+            self.faults.append("over the budget")
+        return self
+
+    def unload(self):
+        if self.entry.users:
+            self.faults.append("unloaded under a request")
+        self.held.pop(self, None)
+
+
+def resident(shares, budget, rng):
+    residency, held = Residency(asyncio.get_running_loop()), {}
+    residency.budget = budget
+    for number, share in enumerate(shares):
+        entry = Resident(None, (str(number),), residency)
+        entry.loader = FakeLoader(entry, share, held, budget, rng)
+        residency.entries.append(entry)
+    return residency.entries, held
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_random_requests_all_end_within_the_budget_and_never_lose_their_model(seed):
+    rng, outcomes = random.Random(seed), Counter()
+
+    async def request(entry, held):
+        model = await entry.acquire()
+        try:
+            if rng.random() < 0.1:
+                entry.keep_for(0)
+            for _ in range(rng.randint(0, 20)):
+                await asyncio.sleep(0)
+                assert model is entry.loaded and model in held
+        finally:
+            entry.release()
+
+    async def client(entries, held):
+        for _ in range(25):
+            task = asyncio.create_task(request(rng.choice(entries), held))
+            if rng.random() < 0.3:
+                for _ in range(rng.randint(0, 10)):
+                    await asyncio.sleep(0)
+                task.cancel()
+            (outcome,) = await asyncio.gather(task, return_exceptions=True)
+            outcomes[type(outcome)] += 1
+
+    async def main():
+        entries, held = resident([rng.randint(3, 10) for _ in range(5)], 12, rng)
+        await asyncio.wait_for(asyncio.gather(*(client(entries, held) for _ in range(6))), PATIENCE)
+        assert [(entry.users, entry.waiters, entry.loader.faults) for entry in entries] == [(0, {}, [])] * 5
+        assert sum(entry.unloads["memory"] for entry in entries) > 5
+
+    asyncio.run(main())
+    assert {type(None), asyncio.CancelledError} <= set(outcomes) <= {type(None), asyncio.CancelledError, EngineError}
+
+
+def test_a_large_model_gets_its_turn_although_the_small_ones_are_never_idle():
+    async def keep_busy(entry, done):
+        await entry.acquire()
+        while not done.is_set():
+            following = asyncio.create_task(entry.acquire())
+            await asyncio.sleep(0.001)
+            entry.release()
+            await following
+        entry.release()
+
+    async def main():
+        never_fails = random.Random()
+        never_fails.random = lambda: 1
+        (*small, large), _ = resident([1, 1, 2], 2, never_fails)
+        done = asyncio.Event()
+        busy = [asyncio.create_task(keep_busy(entry, done)) for entry in small]
+        while not all(entry.users for entry in small):
+            await asyncio.sleep(0.001)
+        await asyncio.wait_for(large.acquire(), PATIENCE)
+        assert not any(entry.loaded for entry in small)
+        done.set()
+        large.release()
+        await asyncio.wait_for(asyncio.gather(*busy), PATIENCE)
+
+    asyncio.run(main())
