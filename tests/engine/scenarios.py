@@ -105,6 +105,19 @@ def preempted(open_engine):
     return outcomes
 
 
+def resumed(open_engine):
+    """By tenants of an engine that is too small for them all."""
+    heads = run(open_engine(), [replace(request, max_tokens=3) for request in REQUESTS])
+    requests = [
+        replace(request, output_ids=tuple(head.tokens), tenant=request.id)
+        for request, head in zip(REQUESTS, heads, strict=True)
+    ]
+    tails = run(open_engine(num_gpu_blocks_override=13), requests)
+    for head, tail in zip(heads, tails, strict=True):
+        head.tokens, head.logprobs, head.reason = head.tokens + tail.tokens, head.logprobs + tail.logprobs, tail.reason
+    return heads
+
+
 def drafted(open_engine):
     engine = open_engine()
     outcomes = [run(engine, [request])[0] for request in REQUESTS]
@@ -114,7 +127,7 @@ def drafted(open_engine):
     return outcomes
 
 
-SCENARIOS = (in_a_crowd, cached, part_warm, chunked, unchunked, preempted, drafted)
+SCENARIOS = (resumed, in_a_crowd, cached, part_warm, chunked, unchunked, preempted, drafted)
 
 
 def _play_on_cuda(folder):

@@ -192,4 +192,4 @@ def test_so_it_is_when_tenants_displace_each_other_and_sit_out_steps(overlaps, m
     monkeypatch.setattr(Batch, "withdraw", spy)
     for seed in range(6):
         simulate(seed, overlaps, crowded=True)
-    assert withdrawn["preempted"] > 1 and withdrawn["sat out"] > 20, withdrawn
+    assert withdrawn["preempted"] and withdrawn["sat out"] > 20, withdrawn

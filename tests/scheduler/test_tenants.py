@@ -50,6 +50,24 @@ def test_streams_that_sit_out_steps_take_turns_and_give_the_same_tokens(overlaps
     assert max(gap for stats in engine.stats for gap in stats.token_gaps) < 0.2  # all 90 rows take 0.045
 
 
+@pytest.mark.parametrize("overlaps", [False, True])
+@pytest.mark.parametrize("shortage", [{"sequences": 6}, {"pages": 30}])
+def test_a_stream_that_makes_way_for_another_tenant_gives_the_same_tokens(shortage, overlaps):
+    engine, _ = start(PLAIN, overlaps=overlaps, **shortage)
+    requests = [request(name, 50, 14, tenant="flood") for name in range(12)] + [request("guest", 40, 2, tenant="guest")]
+    events = defaultdict(list)
+    for each in requests[:-1]:
+        engine.add(each)
+    while engine.busy:
+        if len(engine.stats) == 8:
+            assert engine.stats[-1].held_back in shortage
+            engine.add(requests[-1])
+        for event in engine.step():
+            events[event.request_id].append(event)
+    assert events["guest"][0].scheduled == engine.stats[8].began and engine.stats[8].preemptions
+    assert [outcome(events[each.id]) for each in requests] == list(map(expected, requests))
+
+
 def test_a_thousand_tenants_share_by_weight_and_are_then_forgotten():
     world = World()
     replica = Replica(world, learning=False, sequences=32)
