@@ -83,7 +83,7 @@ class Server:
 
 def clean(text: str) -> list[str]:
     """Paragraphs, without what printing added: headers, page numbers, line breaks and the hyphens at them."""
-    lines = [" ".join(line.split()) for line in unicodedata.normalize("NFKC", text).splitlines()]
+    lines = [" ".join(line.split()) for line in unicodedata.normalize("NFC", text).splitlines()]
     repeats = Counter(lines)
 
     def is_furniture(line: str) -> bool:
@@ -169,6 +169,7 @@ def main() -> None:
     parser.add_argument("--embedder", default="sentence-transformers/all-MiniLM-L6-v2", help="(default: %(default)s)")
     parser.add_argument("--reranker", default="cross-encoder/ms-marco-MiniLM-L6-v2", help="(default: %(default)s)")
     arguments = parser.parse_args()
+    sys.stdout.reconfigure(errors="replace")
     try:
         with open_text(arguments.handbook) as file:
             text = file.read()

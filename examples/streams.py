@@ -112,6 +112,7 @@ def main() -> None:
     parser.add_argument("--streams", type=int, default=20, help="(default: %(default)s)")
     parser.add_argument("--max-tokens", type=int, default=96, help="(default: %(default)s)")
     arguments = parser.parse_args()
+    sys.stdout.reconfigure(errors="replace")
     if arguments.streams < 1:
         parser.error("--streams must be at least 1")
     if failed := [pane for pane in asyncio.run(run(arguments)) if pane.state != "done"]:

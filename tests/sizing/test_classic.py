@@ -14,6 +14,7 @@ def test_all_six(tiny_llama, tmp_path):
     folder = shutil.copytree(tiny_llama, tmp_path / "model")
     edit_config(folder, max_position_embeddings=32768)  # so that the streams outlast the prompt on any machine
     command = [sys.executable, "-m", "benchmarks.classic", "--model", folder, "--most-requests", "4", "--threads", "1"]
+    command += ["--output-tokens", "16"]
     result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     tables = {}

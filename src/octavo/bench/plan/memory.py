@@ -87,7 +87,7 @@ def describe_footprint(
     capacity, needs = footprint.capacity, footprint.needs
     per_token = needs.page_bytes * len(capacity.windows) / capacity.page_size
     lines = [
-        f"Model       {settings.model}, {outline.parameters / 1e6:,.0f} million parameters",
+        f"Model       {settings.model}, {outline.parameters / 1e6:,.{0 if outline.parameters > 1e7 else 1}f} million parameters",
         f"Device      {footprint.device}, {_size(footprint.memory)}{_certainty(footprint, hardware)}",
         f"Precision   {needs.precision}",
         "",
