@@ -86,8 +86,9 @@ def describe_footprint(
     footprint = find_footprint(outline, settings, hardware)
     capacity, needs = footprint.capacity, footprint.needs
     per_token = needs.page_bytes * len(capacity.windows) / capacity.page_size
+    millions = outline.parameters / 1e6
     lines = [
-        f"Model       {settings.model}, {outline.parameters / 1e6:,.{0 if outline.parameters > 1e7 else 1}f} million parameters",
+        f"Model       {settings.model}, {millions:,.{0 if millions > 10 else 1}f} million parameters",
         f"Device      {footprint.device}, {_size(footprint.memory)}{_certainty(footprint, hardware)}",
         f"Precision   {needs.precision}",
         "",
