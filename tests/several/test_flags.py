@@ -3,7 +3,6 @@
 import re
 import shlex
 
-import httpx
 import pytest
 
 from octavo.api.lineup import line_up
@@ -14,6 +13,7 @@ from octavo.core.errors import StartupError
 from octavo.core.model_list import ModelListSettings
 from octavo.core.server_settings import ServerSettings
 from octavo.core.settings import EngineSettings
+from tests.bench.test_benchmarks import table
 from tests.cli.helpers import launched
 
 CONFIG = """\
@@ -57,6 +57,7 @@ def test_a_models_own_flags_win_over_the_shared_ones(tmp_path, encoding, newline
         ("x/a x/b y/b --port 1", [("x/a", "a"), ("x/b",), ("y/b",)]),
         ("--port 1 a x/a", [("a",), ("x/a",)]),
         ("""x/a --models '{"model": "b", "served-model-name": "c"}'""", [("x/a", "a"), ("c",)]),
+        ("a b --served-model-name x", [("x",), ("b",)]),
         ("x/z --config {config}", [("x/z", "z")]),
     ],
 )
@@ -69,7 +70,7 @@ def test_names(tmp_path, line, names):
     ("line", "message"),
     [
         ("a a", "2 models are named a"),
-        ("a b --served-model-name x", "give it for each"),
+        ("a b --served-model-name x y", "give it for each"),
         ("a b -tp 2", "only for a server with one model"),
         ("a --port 1 b", "b was not expected"),
         ("""a --models '{"dtype": "half"}'""", "model 2 of the list: it names no model"),
@@ -108,11 +109,11 @@ def test_help_shows_each_group_once(capsys):
     assert len(groups) == len(set(groups))
 
 
-def test_the_command_serves_several_models_and_a_budget_confines_one(tiny_llama, tiny_qwen2):
-    with launched(f"serve {tiny_llama} {tiny_qwen2} --device cpu") as (url, _):
-        body = {"model": "tiny-qwen2", "prompt": "Hello", "max_tokens": 2}
-        assert httpx.post(f"{url}/v1/completions", json=body, timeout=60, trust_env=False).json()["model"] == str(
-            tiny_qwen2
-        )
+def test_a_budget_confines_a_single_model_too(tiny_llama):
     with launched(f"serve {tiny_llama} --device cpu --memory-budget 8M") as (_, log):
         assert 2048 < int(re.search(r"KV pool: (\d+)", log)[1]) < (8 << 20) / 512
+
+
+def test_the_swap_benchmark_runs_the_command_with_two_models(tiny_llama):
+    rows = table("swap", "--model", tiny_llama, "--rounds", 2, "--threads", 1, "--device", "cpu")
+    assert [row["case"] for row in rows] == ["first load", "already loaded", "swap"]

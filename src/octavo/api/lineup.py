@@ -41,7 +41,7 @@ def line_up(engine: EngineSettings, server: ServerSettings, models: Sequence[Map
             lineup.append(_listed(engine, server, own))
         except StartupError as error:
             problems.append(f"{own.get('model')}: {error}")
-        server = replace(server, lora_modules=())  # those of the whole server are the first model's
+        server = replace(server, served_model_name=(), lora_modules=())  # the server's own are the first model's
     lineup = _with_names(lineup)
     uses = Counter(name for listed in lineup for name in set(listed.names))
     problems += [
@@ -57,7 +57,7 @@ def _shared_problems(engine: EngineSettings, server: ServerSettings, count: int)
     problems = []
     if count > MOST_MODELS:
         raise StartupError(f"{count} models were given, but a server takes at most {MOST_MODELS}")
-    if count > 1 and server.served_model_name:
+    if count > 1 and len(server.served_model_name) > 1:
         problems.append("--served-model-name cannot name several models: give it for each, in the list of --config")
     if count > 1 and engine.tensor_parallel_size > 1:
         problems.append("--tensor-parallel-size is only for a server with one model: start one for each")
@@ -70,9 +70,8 @@ def _listed(engine: EngineSettings, server: ServerSettings, own: Mapping[str, An
     changes = {name: own[name] for name in own.keys() & _ENGINE}
     if changes.keys() & (sizes := {"kv_cache_memory_bytes", "num_gpu_blocks_override"}):
         changes = dict.fromkeys(sizes) | changes  # either replaces the server's size for the pool
-    if "lora_modules" in own:
-        own = {**own, "lora_modules": (*server.lora_modules, *own["lora_modules"])}
-    server = replace(server, **{name: own[name] for name in own.keys() & _SERVER})
+    added: dict[str, Any] = {name: (*getattr(server, name), *own[name]) for name in own.keys() & _SERVER}
+    server = replace(server, **added)
     return Listed(replace(engine, **changes), server, frozenset(own))
 
 
@@ -80,9 +79,8 @@ def _with_names(lineup: list[Listed]) -> list[Listed]:
     """A model answers to its last path component too, unless another could."""
     wanted = [listed.names or default_names(listed.engine.model) for listed in lineup]
     uses = Counter(name for names in wanted for name in set(names))
-    return [
-        replace(
-            listed, server=replace(listed.server, served_model_name=listed.names or names[: 1 + (uses[names[1]] == 1)])
-        )
-        for listed, names in zip(lineup, wanted, strict=True)
-    ]
+    named = []
+    for listed, (first, *rest) in zip(lineup, wanted, strict=True):
+        names = listed.names or (first, *(name for name in rest if name != first and uses[name] == 1))
+        named.append(replace(listed, server=replace(listed.server, served_model_name=names)))
+    return named

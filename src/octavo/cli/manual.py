@@ -6,7 +6,7 @@ from octavo.cli import COMMANDS
 from octavo.cli.command import GeneralSettings
 from octavo.cli.flags import Flag, by_group, flags_of
 from octavo.cli.usage import meaning, renamed, synopsis
-from octavo.core.server_settings import ServerSettings
+from octavo.core.server_settings import FrontSettings, ServerSettings
 from octavo.core.settings import EngineSettings, flag_of
 from octavo.core.vllm_flags import RENAMED, TABLE, Foreign
 
@@ -28,7 +28,7 @@ For `serve`, `run-batch` and `bench quality`. These are also the keywords of `LL
 
 ## Server
 
-For `serve` and `run-batch`.
+For `serve` and `run-batch`. `gateway` takes them too, except for those about a model, its answers and its adapters.
 
 {server}
 
@@ -61,11 +61,7 @@ These are keywords of `LLM` too.
 
 
 def render() -> str:
-    shared = (EngineSettings, ServerSettings)
-    own = {
-        command.name: [flag for kind in command.settings if kind not in shared for flag in flags_of(kind)]
-        for command in COMMANDS
-    }
+    own = {command.name: [flag for kind in command.settings for flag in _own_flags(kind)] for command in COMMANDS}
     return _PAGE.format(
         general=_table(flags_of(GeneralSettings)),
         engine=_groups(EngineSettings),
@@ -77,6 +73,14 @@ def render() -> str:
             f"| {_names(row)} | {_accepted(row.harmless)} | {row.reason} |" for row in TABLE if row.harmless is not None
         ),
     )
+
+
+def _own_flags(settings: type) -> list[Flag]:
+    """Those that the sections for the engine and the server do not have."""
+    if settings in (EngineSettings, ServerSettings):
+        return []
+    shown = set(flags_of(FrontSettings)) if issubclass(settings, FrontSettings) else set()
+    return [flag for flag in flags_of(settings) if flag not in shown]
 
 
 def _groups(settings: type) -> str:

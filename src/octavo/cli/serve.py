@@ -22,17 +22,19 @@ class ServeSettings:
 
 
 def run(given: Given) -> None:
+    from octavo.api.lineup import line_up
+
     engine, server, listing = given[EngineSettings], given[ServerSettings], given[ModelListSettings]
     models = own_settings(listing.models, SERVE.flags, []) if listing.models else []  # `read` has told of problems
     if given[ServeSettings].dry_run:
         _dry_run(given, models)
     elif engine.node_rank:
-        from octavo.api.lineup import line_up
         from octavo.api.server import within_budget
         from octavo.executors import follow
 
         follow(within_budget(line_up(engine, server, models or [{}])[0].engine, listing.memory_budget))
     elif given[ClusterSettings].data_parallel_size > 1:
+        line_up(engine, server, models)  # refuses a bad list once, before any replica starts
         serve_replicas(given.settings)
     else:
         from octavo.api import serve
@@ -46,7 +48,7 @@ def _dry_run(given: Given, models: list[dict[str, Any]]) -> None:
     try:
         lineup = line_up(given[EngineSettings], given[ServerSettings], models or [{}])
     except StartupError as error:
-        raise StartupError("\n".join([*given.problems, str(error)])) from None
+        return raise_all([*given.problems, str(error)])
     if len(lineup) > 1:
         _try_several(given, lineup)
     else:

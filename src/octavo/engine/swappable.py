@@ -105,7 +105,9 @@ class Swappable:
             timeshare.take()  # throughout: it measures free memory and captures graphs, which other steps would spoil
             return open_executor(checkpoint, self.settings)
         from octavo.backends.cpu.machines import sharing
+        from octavo.backends.cpu.platform import keep_heaps_small
 
+        keep_heaps_small()
         with sharing(self._device.machines):
             weights = cast(WeightSource, _InTurns(checkpoint.weights, timeshare))
             return open_executor(replace(checkpoint, weights=weights), self.settings)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _ROOT = Path("/")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
 def usable_cores(root: Path = _ROOT) -> int:
@@ -33,6 +34,13 @@ def usable_memory(root: Path = _ROOT) -> int:
         limits = (_read(folder / name) for name in ("memory.max", "memory.high", "memory.limit_in_bytes"))
         memory = min([memory, *(int(limit) for limit in limits if limit.isdigit())])
     return memory
+
+
+def keep_heaps_small() -> None:
+    """Left to itself, glibc lets the heap of each thread end in up to 64 MB that nothing gives back."""
+    if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
+        set_option(_M_MMAP_THRESHOLD, 4 << 20)
+        set_option(_M_TRIM_THRESHOLD, 8 << 20)
 
 
 def return_free_memory() -> None:
