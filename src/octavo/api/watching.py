@@ -1,9 +1,43 @@
 """What lets an operator see a server or a gateway."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from octavo.api.dashboard.engines import OwnEngines, ReplicaEngines
+from octavo.api.dashboard.routes import dashboard_endpoints
+from octavo.api.dashboard.sampler import Sampler
 from octavo.api.dialect import Plain
-from octavo.api.front import Front
+from octavo.api.service import Service
+from octavo.core.errors import StartupError
+from octavo.gateway.request_log import RequestLog
+
+if TYPE_CHECKING:
+    from octavo.api.relay.front import Relay
 
 
-def watch(front: Front) -> list[Plain]:
+def watch(front: Service | Relay) -> list[Plain]:
     """Called once, before any model has loaded. Gives the endpoints to add."""
-    return []
+    gate, settings = front.gate, front.settings
+    if settings.otlp_traces_endpoint:
+        _trace(front, settings.otlp_traces_endpoint)
+    if settings.request_log != "off":
+        gate.listeners.append(RequestLog(settings))
+    engines = OwnEngines(front) if isinstance(front, Service) else ReplicaEngines(front)
+    front.registry.register(engines)
+    sampler = Sampler(gate, engines)
+    gate.on_open.append(sampler.opened)
+    gate.listeners.append(sampler.closed)
+    return dashboard_endpoints(engines, sampler)
+
+
+def _trace(front: Service | Relay, endpoint: str) -> None:
+    try:
+        from octavo.gateway.spans import Spans
+
+        spans = Spans(endpoint, "octavo" if isinstance(front, Service) else "octavo-gateway")
+    except ImportError:
+        raise StartupError("--otlp-traces-endpoint needs OpenTelemetry: pip install 'octavo[otel]'") from None
+    front.gate.on_open.append(spans.start)
+    front.gate.listeners.append(spans.end)
+    front.resources.callback(spans.close)

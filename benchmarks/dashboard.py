@@ -1,0 +1,123 @@
+"""Takes docs/dashboard.png: Chromium's view of a real server, after three tenants have loaded it in waves."""
+
+import argparse
+import asyncio
+import io
+import math
+import random
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import aiohttp
+import yaml
+from PIL import Image
+from playwright.async_api import async_playwright
+
+from benchmarks.harness import DEFAULT_MODEL, positive
+
+TENANTS = [
+    {"name": "support-bot", "keys": ["support-bot"], "weight": 2},
+    {"name": "search", "keys": ["search"]},
+    {"name": "free-trial", "keys": ["free-trial"], "requests_per_minute": 3},
+    {"name": "operator", "keys": ["operator"], "role": "admin"},
+]
+SYSTEM = (
+    "You answer the customers of a bookshop. Be brief, kind and exact. Never guess a price or a date of delivery. "
+    "If a question is about an order, ask for its number first. If it is about a book, suggest one more to read. "
+)
+TOPICS = ("tides", "bread", "chess", "glaciers", "paper", "bees", "railways", "violins", "comets", "tea", "maps")
+QUESTION = "In two sentences, why is the sky blue?"
+
+
+async def load(url: str, users: int, seconds: float) -> None:
+    """Runs until it is cancelled. The number of active users swells twice in `seconds`."""
+    began = time.monotonic()
+
+    async def use(http: aiohttp.ClientSession, user: int) -> None:
+        draw = random.Random(user)
+        while True:
+            await asyncio.sleep(draw.uniform(0.1, 2))
+            turn = (time.monotonic() - began) / seconds
+            if user > users * (0.15 + 0.85 * math.sin(1.65 * math.pi * turn) ** 2 * min(0.5 + turn, 1)):
+                continue
+            (tenant,) = draw.choices(("support-bot", "search", "free-trial"), (5, 3, 1))
+            messages = [{"role": "system", "content": SYSTEM}] * (tenant == "support-bot")
+            messages.append({"role": "user", "content": "Tell me about {} and {}.".format(*draw.sample(TOPICS, 2))})
+            body = {"messages": messages, "max_tokens": draw.randint(40, 160), "ignore_eos": True, "stream": True}
+            async with http.post("/v1/chat/completions", json=body, headers={"x-api-key": tenant}) as response:
+                if response.status not in (200, 429, 503):
+                    sys.exit(f"a request failed: {await response.text()}")
+                await response.read()
+
+    async with aiohttp.ClientSession(url, timeout=aiohttp.ClientTimeout()) as http:
+        await asyncio.gather(*(use(http, user) for user in range(users)))
+
+
+async def photograph(url: str, seconds: int, theme: str) -> Image.Image:
+    """The browser starts late and draws only at the end, since it competes with the server for the processor."""
+    await asyncio.sleep(seconds)
+    async with async_playwright() as playwright:
+        browser = await playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        size = {"width": 1440, "height": 900}
+        page = await browser.new_page(viewport=size, device_scale_factor=1.5, color_scheme=theme)
+        page.set_default_timeout(120_000)
+        await page.goto(f"{url}/dashboard#{300 if seconds >= 180 else 60}")
+        await page.fill("#key", "operator")
+        await page.press("#key", "Enter")
+        await page.fill("#message", QUESTION)
+        await page.press("#message", "Enter")
+        await page.wait_for_selector("#chat small:not(:empty)")
+        await page.locator("#message").blur()
+        return Image.open(io.BytesIO(await page.screenshot(full_page=True)))
+
+
+async def until_ready(url: str, server: subprocess.Popen[bytes], log: Path) -> None:
+    async with aiohttp.ClientSession(url) as http:
+        while server.poll() is None:
+            with suppress(aiohttp.ClientConnectionError):
+                async with http.get("/ready") as response:
+                    if response.ok:
+                        return
+            await asyncio.sleep(0.2)
+    sys.exit(f"the server did not start:\n{log.read_text()}")
+
+
+async def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Any other flags go to `octavo serve`.")
+    parser.allow_abbrev = False
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="(default: %(default)s)")
+    parser.add_argument("--users", type=positive, default=12, help="at the peak (default: %(default)s)")
+    parser.add_argument("--seconds", type=positive, default=300, help="of load (default: %(default)s)")
+    parser.add_argument("--theme", choices=("light", "dark"), default="dark")
+    parser.add_argument("--output", type=Path, default=Path("docs/dashboard.png"), help="(default: %(default)s)")
+    options, flags = parser.parse_known_args()
+    with socket.create_server(("127.0.0.1", 0)) as placeholder:
+        port = placeholder.getsockname()[1]
+    url = f"http://127.0.0.1:{port}"
+    with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as output:
+        (tenants := Path(folder, "tenants.yaml")).write_text(yaml.safe_dump({"tenants": TENANTS}))
+        flags += ["--tenants", str(tenants), "--host", "127.0.0.1", "--port", str(port)]
+        command = [sys.executable, "-m", "octavo", "serve", options.model, *flags]
+        with subprocess.Popen(command, stdout=output, stderr=output) as server:
+            try:
+                await until_ready(url, server, log)
+                loading = asyncio.create_task(load(url, options.users, options.seconds))
+                picture = await photograph(url, options.seconds, options.theme)
+                loading.cancel()
+                await asyncio.wait([loading])
+            finally:
+                server.terminate()
+    picture.convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE).save(
+        options.output, optimize=True
+    )
+    print(f"{options.output}: {options.output.stat().st_size // 1000} KB")
+
+
+if __name__ == "__main__":
+    asyncio.run(main())

@@ -1,0 +1,1 @@
+"""The live dashboard: a sampler fills an hour of history, and a page draws reports on it."""

@@ -1,0 +1,57 @@
+// The tables of replicas or models, and of tenants.
+
+import { byId, html } from "./dom.js";
+import { bytes, count, percent, whole } from "./units.js";
+
+function fill(table, columns, rows, empty) {
+  const head = html("tr", "", ...Object.keys(columns).map((title) => html("th", "", title)));
+  const body = rows.map((row) => html("tr", "", ...Object.values(columns).map((cell) => html("td", "", cell(row)))));
+  if (!rows.length) body.push(html("tr", "", html("td", "muted", empty)));
+  table.replaceChildren(html("thead", "", head), html("tbody", "", ...body));
+}
+
+function name({ name, detail }) {
+  const element = html("bdi", "name", name);
+  element.title = detail ? `${name}: ${detail}` : name;
+  return element;
+}
+
+function meter(share) {
+  const bar = html("i");
+  bar.style.width = `${100 * (share ?? 0)}%`;
+  return html("span", "meter", html("span", "", bar), percent(share));
+}
+
+export function showEngines({ kind, engines }) {
+  const mood = (state) => (["loaded", "up"].includes(state) ? "good" : state === "down" ? "bad" : "");
+  byId("engines-title").textContent = kind === "gateway" ? "Replicas" : "Models";
+  const columns = {
+    "Name": name,
+    "State": ({ state }) => html("span", `pill ${mood(state)}`, state),
+    "Running": (row) => whole(row.running),
+    "Waiting": (row) => whole(row.waiting),
+    "Output/s": (row) => count(row.output),
+    "KV cache": (row) => meter(row.kv),
+    "Busy": (row) => meter(row.utilization),
+    "Memory": (row) => bytes(row.memory_used),
+  };
+  fill(byId("engines"), columns, engines, "None yet");
+}
+
+export function showTenants({ tenants, tenant_count: all }) {
+  const tokens = (row) => row.prompt_tokens + row.completion_tokens;
+  const total = tenants.reduce((sum, row) => sum + tokens(row), 0);
+  const columns = {
+    "Name": name,
+    "Open": (row) => whole(row.open),
+    "Served": (row) => whole(row.requests),
+    "Rejected": (row) => html("span", row.refused_requests ? "error" : "", whole(row.refused_requests)),
+    "Input": (row) => whole(row.prompt_tokens),
+    "Cached": (row) => percent(row.prompt_tokens ? row.cached_tokens / row.prompt_tokens : null),
+    "Output": (row) => whole(row.completion_tokens),
+    "Share of tokens": (row) => meter(total ? tokens(row) / total : null),
+  };
+  const which = all > tenants.length ? `the busiest ${tenants.length} of ${all}, ` : "";
+  byId("tenants-note").textContent = `${which}since the start`;
+  fill(byId("tenants"), columns, tenants.toSorted((a, b) => tokens(b) - tokens(a)), "No requests yet");
+}
