@@ -30,7 +30,7 @@ def simulate(count, settings, slots, first, gap, fails_above=10_000):
 
 @pytest.fixture
 def sweep(monkeypatch):
-    def run(targets=None, stop_after=1000, most=512, **server):
+    def run(targets=None, stop_after=1000, most=512, steps=5, **server):
         sent = []
 
         async def run_load(endpoint, prompts, settings, **_):
@@ -41,7 +41,7 @@ def sweep(monkeypatch):
 
         monkeypatch.setattr("octavo.bench.load.sweep.run_load", run_load)
         source = load.PromptSource(load.PromptSettings(input_len=12), load.Vocabulary(None))
-        settings = load.SweepSettings(max_concurrency=most)
+        settings = load.SweepSettings(max_concurrency=most, rate_steps=steps)
         found = asyncio.run(load.run_sweep(load.Endpoint(model="m"), source, targets, settings))
         assert len({text for stage in sent for text in stage}) == sum(map(len, sent))  # or the cache would flatter
         return found
@@ -66,6 +66,11 @@ def test_when_one_stream_misses_it_suggests_targets_that_can_be_met(sweep):
     assert found.max_rate is None and found.suggested_targets == Targets(ttft_ms=1000, itl_ms=150)
     assert "Even one stream misses" in found.verdict()[1] and "--itl-ms 150" in found.verdict()[1]
     assert sweep(found.suggested_targets, **server).max_rate == found.best.request_rate
+
+
+def test_suggested_targets_are_eased_until_a_rate_has_met_them(sweep):
+    found = sweep(Targets(ttft_ms=10), steps=1, slots=1, first=0.02, gap=0.04)
+    assert found.suggested_targets.ttft_ms > found.best.ttft_ms > 100 and found.max_rate is None
 
 
 def test_failures_end_the_climb_and_are_no_knee(sweep):

@@ -104,6 +104,8 @@ class _Search:
             if low >= _CLOSE_ENOUGH * high:
                 return
             rate = (low + high) / 2
+        if sweep.suggested_targets and not sweep.best and not stage.failed:  # suggest only what a rate has met
+            sweep.suggested_targets = _reachable(stage, sweep.suggested_targets)
 
     def _lasting(self, rate: float) -> int:
         """The prompts that fill a stage."""
@@ -126,11 +128,11 @@ class _Search:
         return result
 
 
-def _reachable(alone: Stage, targets: Targets) -> Targets:
+def _reachable(stage: Stage, targets: Targets) -> Targets:
     def eased(target: float, found: float) -> float:
         if found <= target:
             return target
         unit = 10 ** math.floor(math.log10(found * _HEADROOM)) / 2
         return float(f"{math.ceil(found * _HEADROOM / unit) * unit:.2g}")
 
-    return replace(targets, ttft_ms=eased(targets.ttft_ms, alone.ttft_ms), itl_ms=eased(targets.itl_ms, alone.itl_ms))
+    return replace(targets, ttft_ms=eased(targets.ttft_ms, stage.ttft_ms), itl_ms=eased(targets.itl_ms, stage.itl_ms))
