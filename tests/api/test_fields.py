@@ -107,8 +107,9 @@ def test_a_stream_interval_groups_tokens_but_never_delays_the_first(server):
     assert "".join(part["text"] for part in parts) == choice(server, **body)["text"]
 
 
-def test_a_lower_priority_goes_first_and_the_header_wins(tiny_llama):
-    engine = {"scheduling_policy": "priority", "max_num_seqs": 1}
+@pytest.mark.parametrize(("policy", "order"), [("priority", [10, 13, 12, 11]), ("fcfs", [10, 11, 12, 13])])
+def test_a_lower_priority_goes_first_under_its_policy_and_the_header_wins(tiny_llama, policy, order):
+    engine = {"scheduling_policy": policy, "max_num_seqs": 1}
     with serving(tiny_llama, engine=engine) as server, ThreadPoolExecutor(4) as pool:
         started, submit = [], server.executor.submit
 
@@ -124,7 +125,7 @@ def test_a_lower_priority_goes_first_and_the_header_wins(tiny_llama):
             eventually(lambda count=count: started and server.http.get("/load").json() == {"server_load": count})
         server.executor.gate.set()
         pool.shutdown()
-        assert started == [10, 13, 12, 11]
+        assert started == order
         assert server.post({"prompt": "x"}, headers={"x-vllm-priority": "soon"}).json()["error"]["param"] == "priority"
 
 

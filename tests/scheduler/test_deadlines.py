@@ -91,7 +91,7 @@ def test_the_wait_for_room_counts(shortage, output, taken):
 )
 def test_the_queue_counts_as_the_policy_orders_it(fields, taken):
     flood = [request(name, 40, 5) for name in range(200)]
-    engine, fake = busy_with(flood, {"scheduling_policy": "priority"}, sequences=4)
+    engine, fake = busy_with(flood, sequences=4)
     assert is_taken(engine, fake, request("new", 40, 1, **fields), 0.5) == taken
 
 

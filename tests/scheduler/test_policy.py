@@ -207,18 +207,17 @@ def test_a_step_does_not_look_through_the_queue(monkeypatch):
     assert (engine.stats[-1].running, engine.stats[-1].waiting) == (4, 9996)
 
 
-@pytest.mark.parametrize(("policy", "order"), [("priority", "cbdae"), ("fcfs", "abcde")])
-def test_priority_orders_the_queue_only_under_its_policy(policy, order):
-    engine, _ = start(PLAIN | {"scheduling_policy": policy}, sequences=1)
+def test_priority_orders_the_queue():
+    engine, _ = start(PLAIN, sequences=1)
     for name, priority in zip("abcde", (3, 0, -(2**63), 0, 2**63 - 1), strict=True):
         engine.add(request(name, 9, 1, priority=priority))
-    assert "".join(step_until_token(engine, "e")) == order
+    assert "".join(step_until_token(engine, "e")) == "cbdae"
 
 
-@pytest.mark.parametrize(("policy", "victim"), [("priority", "old"), ("fcfs", "urgent")])
-def test_the_last_in_rank_is_preempted(policy, victim):
-    engine, _ = start(PLAIN | {"scheduling_policy": policy}, pages=8)
-    requests = [request("old", 20, 80, priority=5), request("urgent", 21, 80, priority=1)]
+@pytest.mark.parametrize(("priority", "victim"), [(1, "old"), (5, "urgent")])
+def test_the_last_in_rank_is_preempted(priority, victim):
+    engine, _ = start(PLAIN, pages=8)
+    requests = [request("old", 20, 80, priority=5), request("urgent", 21, 80, priority=priority)]
     engine.add(requests[0])
     step_until_token(engine, "old")
     assert outcome(engine.run(requests[1:])["urgent"]) == expected(requests[1])
@@ -227,7 +226,7 @@ def test_the_last_in_rank_is_preempted(policy, victim):
 
 
 def test_an_urgent_long_prompt_is_prefilled_before_a_short_one():
-    engine, _ = start(PLAIN | {"scheduling_policy": "priority"}, rows=50)
+    engine, _ = start(PLAIN, rows=50)
     engine.add(request("short", 50, 1))
     engine.add(request("long", 400, 1, priority=-1))
     assert step_until_token(engine, "short") == ["long", "short"]

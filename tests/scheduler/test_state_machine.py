@@ -96,7 +96,6 @@ def simulate(seed, overlaps, crowded=False):
     pages, sequences = (rng.choice([40, 200]), 9) if crowded else (pages, sequences)
     context = min(4 * pages, 80)
     settings = {
-        "scheduling_policy": rng.choice(["fcfs", "priority"]),
         "enable_prefix_caching": rng.random() < 0.9,
         "enable_chunked_prefill": chunked,
         "target_itl_ms": rng.choice([None, 1.0, 14.0]) if chunked else None,

@@ -123,7 +123,7 @@ def test_tenants_keep_their_cached_prefixes_and_pay_nothing_for_them():
 
 
 def test_priority_counts_only_within_a_tenant():
-    engine, _ = start(PLAIN | {"scheduling_policy": "priority"}, sequences=1)
+    engine, _ = start(PLAIN, sequences=1)
     requests = [request(f"a{-rank}", 9, 1, tenant="a", priority=rank) for rank in (-1, -2, -3)]
     assert list(_ends(engine, [*requests, request("b", 9, 1, tenant="b", priority=5)])) == ["a3", "b", "a2", "a1"]
 

@@ -78,7 +78,7 @@ class Request:
     cache_namespace: str = ""  # requests share cached prefixes only within one namespace
     arrival: float = 0.0  # time.monotonic() at the front end
     choices: int = 1  # the caller's `n`, for statistics
-    priority: int = 0  # lower goes first, under the priority policy
+    priority: int = 0  # lower goes first
     rules: Rules | None = None
     adapter: Adapter | None = None
     second_segment: int | None = None  # where the second text of a reranker's pair begins

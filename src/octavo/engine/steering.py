@@ -58,7 +58,7 @@ class Steering:
             raise InvalidRequestError("priority must be a 64-bit integer; lower goes first", "priority")
         if asked and not self._has_priorities:
             self._warn_once("Requests carry a priority, which has no effect without --scheduling-policy priority")
-        return int(asked)
+        return int(asked) if self._has_priorities else 0
 
     def reasoning(self, plan: AnswerPlan) -> Reasoning | None:
         if plan.reasoning is None:

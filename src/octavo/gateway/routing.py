@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, islice
 from typing import Literal, TypeVar
 
 from xxhash import xxh3_64_intdigest
@@ -15,8 +15,9 @@ Prefix = list[tuple[int, int]]
 BYTES_PER_TOKEN = 4
 _BLOCK_BYTES = 256
 _MOST_PLACES = 1 << 18  # remembered over all replicas: about 16 million tokens, in 50 MB
+_MOST_PIECES = 2048  # of one prompt, which must not push all the others out
 # A replica is overloaded past this many times the mean load, plus this many times the tokens that it would save.
-_LOAD_FACTOR, _SAVING_FACTOR = 1.25, 2
+_LOAD_FACTOR, _SAVING_FACTOR = 1.25, 1
 _MOST_CREDIT = 2.0  # requests by which replicas of one weight may run behind their share
 
 
@@ -33,7 +34,7 @@ _Target = TypeVar("_Target", bound=Target)
 def prefix_of(namespace: str, pieces: Iterable[bytes]) -> Prefix:
     """Each piece (a message, say) ends in a place, so the next turn of even a short conversation finds it."""
     digest, size, prefix = xxh3_64_intdigest(namespace.encode(errors="replace")), 0, []
-    for piece in pieces:
+    for piece in islice(pieces, _MOST_PIECES):
         start = 0
         while start < len(piece):
             block = piece[start : start + max(_BLOCK_BYTES, size // 16)]  # far into a prompt, coarse places will do

@@ -1,6 +1,6 @@
 """`plan` decides which tokens run next, and `commit` takes in what was drawn.
 
-Requests are ranked by priority, if the policy says so, and then by arrival. They are admitted in that order, as slots
+Requests are ranked by priority, and then by arrival. They are admitted in that order, as slots
 and pages allow. A step gives every decoding sequence one row, then spends the rest of its time on prefill or, if there
 is none, on drafts. When pages run out the last in rank gives up its own and is recomputed later, so the first always
 advances. Where several tenants have requests, `tenants` and `turns` say whose go first.
@@ -45,7 +45,7 @@ class Scheduler:
     def __init__(
         self, capacity: Capacity, settings: EngineSettings, cost: CostModel, drafter: Drafter | None = None
     ) -> None:
-        self._capacity, self._settings, self._cost, self._drafter = capacity, settings, cost, drafter
+        self._capacity, self._cost, self._drafter = capacity, cost, drafter
         self._pace = Pace(capacity, settings, cost)
         self.memory = Memory(capacity, settings.enable_prefix_caching and not capacity.whole_prompts)
         self._outbox = Outbox(self.memory.caching)
@@ -72,7 +72,7 @@ class Scheduler:
         tokens: list[int] = []
         namespace = f"{request.adapter.digest if request.adapter else ''} {request.cache_namespace}"
         chain = Chain(namespace, tokens, self._capacity.page_size, self.memory.groups)
-        rank = (request.priority if self._settings.scheduling_policy == "priority" else 0, next(self._arrivals))
+        rank = (request.priority, next(self._arrivals))
         sequence = Sequence(request, tokens, min(length + request.max_tokens, context), chain, now, rank, guide)
         self._open[request.id] = sequence
         if request.adapter:
