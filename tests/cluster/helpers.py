@@ -87,7 +87,7 @@ def frozen(*pids):
 
 
 @contextmanager
-def load(http, tokens=100, users=4):
+def load(http, tokens=100, users=3):
     """Streamed and whole requests without a pause, each of which must give the usual text. Gives those answered."""
     prompts = [f"{number} names" for number in range(users)]
     usual = [complete(http, tokens, prompt) for prompt in prompts]

@@ -108,7 +108,8 @@ def test_sigterm_lets_a_stream_finish_and_leaves_nothing(server):
     folder = Path(server.http.get("/admin/replicas").json()["data"][0]["replica"].removeprefix("unix:")).parent
     assert stream(server.http, LONG, at_first_text=server.process.terminate)
     assert server.process.wait(60) == 0
-    assert not any(map(alive, replicas)) and not folder.exists() and "Traceback" not in server.log
+    assert not any(map(alive, replicas)) and not folder.exists()
+    assert "Traceback" not in server.log and "Unclosed" not in server.log
 
 
 def test_replicas_with_ranks_end_with_a_killed_parent(tiny_llama, tmp_path):

@@ -14,7 +14,6 @@ from typing import Any
 from prometheus_client.core import Metric
 
 from octavo.api.relay import Gateway, Relay
-from octavo.api.server import resolve
 from octavo.cluster import ClusterSettings
 from octavo.cluster.keeper import Keeper
 from octavo.cluster.launch import Launch, Placer
@@ -41,7 +40,7 @@ class ReplicatedServer(Gateway):
                 "--data-parallel-size cannot span --nnodes: use --distributed-executor-backend ray, or start each "
                 "replica by itself behind `octavo gateway`"
             )
-        key, names = secrets.token_hex(), resolve(server, engine).served_model_name
+        key, names = secrets.token_hex(), server.served_model_name or (engine.model,)
         shared = {each.name: getattr(server, each.name) for each in fields(FrontSettings)}
         super().__init__(GatewaySettings(**shared, upstream_api_key=key), _Keeping)
         if any(pool.settings.upstreams for pool in self.relay.gate.pools):
@@ -79,11 +78,12 @@ class _Keeping(Relay):
             works = [super().maintain(), self._announce(), *(keeper.keep(placer) for keeper in self._keepers)]
             parts = list(map(asyncio.create_task, works))
             try:
-                await asyncio.gather(*parts)
+                for part in (await asyncio.wait(parts, return_when=asyncio.FIRST_EXCEPTION))[0]:
+                    part.result()
             finally:
                 for part in parts:
                     part.cancel()
-                await asyncio.wait(parts)
+                await asyncio.gather(*parts, return_exceptions=True)
 
     async def _announce(self) -> None:
         while not all(keeper.has_served for keeper in self._keepers):

@@ -8,7 +8,7 @@ import socket
 import tempfile
 import time
 from collections.abc import Iterator
-from itertools import count
+from functools import partial
 from typing import Any
 
 from octavo.cluster.launch import Launch
@@ -81,11 +81,8 @@ class Actor:
     def end(self) -> None:
         """Ray would keep the room of its ranks until this process ends, and its successor needs that."""
         self._ray.kill(self._handle)
-        util = self._ray.util
-        for group in util.placement_group_table().values():
-            if group["name"].startswith(self._name) and group["state"] != "REMOVED":
-                with contextlib.suppress(ValueError):  # the replica has just removed it
-                    util.remove_placement_group(util.get_placement_group(group["name"]))
+        with contextlib.suppress(ValueError):  # it has no ranks
+            self._ray.util.remove_placement_group(self._ray.util.get_placement_group(self._name))
 
     def _is_done(self, call: Any) -> bool:
         return bool(self._ray.wait([call], timeout=0)[0])
@@ -102,7 +99,8 @@ class _Server:
         return host, self._reserved.getsockname()[1]
 
     def serve(self, launch: Launch, name: str, folder: str) -> str | None:
-        _name_placement_groups(name)
+        util = connect_ray().util  # Ray does not show who made a placement group, so that of the ranks gets a name
+        util.placement_group = partial(util.placement_group, name=name)
         with contextlib.suppress(OSError):
             os.chdir(folder)  # so that relative paths mean the same, on a node that has it
         host, port = self._reserved.getsockname()[:2]
@@ -112,13 +110,6 @@ class _Server:
         except OctavoError as error:
             return str(error)
         return None
-
-
-def _name_placement_groups(prefix: str) -> None:
-    """Those that this process makes, since Ray does not show who made a group."""
-    util = connect_ray().util
-    make, numbers = util.placement_group, count()
-    util.placement_group = lambda *given, **options: make(*given, **options | {"name": f"{prefix}-{next(numbers)}"})
 
 
 @contextlib.contextmanager

@@ -55,7 +55,7 @@ def _bound_share(lists: Sequence[list[int]], memory: float) -> Share:
 def _share_gpus(replicas: int, ranks: int) -> list[Sequence[str]]:
     count, listed = count_gpus(), os.environ.get("CUDA_VISIBLE_DEVICES")
     if count < replicas * ranks:
-        remedy = f"lower it to {count // ranks}, or" if count >= ranks else "lower it, or"
+        remedy = f"lower it to {count // ranks}, or" if count >= ranks else "check CUDA_VISIBLE_DEVICES, or"
         raise StartupError(
             f"--data-parallel-size {replicas} needs {replicas * ranks} GPUs, {ranks} for each replica, but {count} "
             f"can be seen: {remedy} use more machines with --distributed-executor-backend ray"

@@ -26,7 +26,8 @@ spec:
   {{- if not $own.autoscaling.enabled }}
   replicas: {{ $own.count }}
   {{- end }}
-  minReadySeconds: 40 # cluster DNS may keep an answer for 30 s, and the gateway must know a new pod before an old one goes
+  # Cluster DNS may keep an answer for 30 s, and the gateway must know a new pod before an old one goes.
+  minReadySeconds: 40
   progressDeadlineSeconds: {{ add $own.startupSeconds 600 }}
   strategy:
     rollingUpdate: {{ toJson $own.rollingUpdate }}
