@@ -4,6 +4,8 @@ from itertools import product
 
 from prometheus_client import CollectorRegistry, Counter, generate_latest
 
+_REQUEST_TYPES = {"/v1/chat/completions": "chat_completions", "/v1/responses": "responses"}
+
 
 class FrontCounters:
     """Every series is there from the start, so that its first event shows in a rate."""
@@ -18,17 +20,17 @@ class FrontCounters:
             registry=registry,
         )
         self._parsed = {
-            (streaming, found): parsed.labels(
+            (kind, streaming, found): parsed.labels(
                 model_name,
                 "streaming" if streaming else "non_streaming",
                 "tool_call" if found else "no_tool_call",
-                "chat_completions",
+                kind,
             )
-            for streaming, found in product((False, True), repeat=2)
+            for kind, streaming, found in product((*_REQUEST_TYPES.values(), "other"), (False, True), (False, True))
         }
 
-    def count_parsed_answer(self, *, streaming: bool, has_calls: bool) -> None:
-        self._parsed[streaming, has_calls].inc()
+    def count_parsed_answer(self, route: str, *, streaming: bool, has_calls: bool) -> None:
+        self._parsed[_REQUEST_TYPES.get(route, "other"), streaming, has_calls].inc()
 
     def render(self) -> bytes:
         return generate_latest(self._registry)

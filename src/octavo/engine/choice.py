@@ -30,6 +30,7 @@ class Choice:
         "_tokens_taken",
         "cached_tokens",
         "finish_reason",
+        "finish_time",
         "first_token_time",
         "index",
         "logprobs",
@@ -57,6 +58,7 @@ class Choice:
         self.cached_tokens = 0
         self.scheduled: float | None = None  # when it left the queue
         self.first_token_time = 0.0
+        self.finish_time = 0.0
         self.finish_reason: FinishReason | None = None
         self.stop_reason: str | int | None = None  # the stop string, or a stop id other than the tokenizer's EOS
         self._eos_id = tokenizer.eos_token_id
@@ -110,7 +112,7 @@ class Choice:
 
     def finish(self, reason: FinishReason, stop_reason: int | None = None) -> None:
         """End the answer, and release the text that was held back."""
-        self.finish_reason = reason
+        self.finish_reason, self.finish_time = reason, time.monotonic()
         self.stop_reason = "repetition_detected" if reason == "repetition" else stop_reason
         if self._scanner:
             self._pieces.append(self._scanner.flush())
@@ -125,7 +127,7 @@ class Choice:
             if scanner := self._scanner:
                 piece = scanner.push(piece, armed=len(self.token_ids) > self.request.min_tokens)
                 if scanner.match:
-                    self.finish_reason, self.stop_reason = "stop", scanner.match
+                    self.finish_reason, self.stop_reason, self.finish_time = "stop", scanner.match, time.monotonic()
             self._pieces.append(piece)
         if stops and not self.finish_reason:
             self.finish("stop", None if token == self._eos_id else token)

@@ -59,10 +59,14 @@ def function_of(entry: object, param: str) -> dict[str, Any]:
     function = entry.get("function") if isinstance(entry, dict) and entry.get("type") in (None, "function") else None
     if not isinstance(function, dict):
         raise InvalidRequestError(f'{param} must be {{"type": "function", "function": {{"name": ...}}}}', param)
-    param += ".function.name"
-    if not TOOL_NAME.fullmatch(require_text(function.get("name"), param)):
-        raise InvalidRequestError(f"{param} must be 1 to 256 letters, digits or any of _ - . : /", param)
+    require_tool_name(function.get("name"), f"{param}.function.name")
     return function
+
+
+def require_tool_name(name: object, param: str) -> str:
+    if not TOOL_NAME.fullmatch(text := require_text(name, param)):
+        raise InvalidRequestError(f"{param} must be 1 to 256 letters, digits or any of _ - . : /", param)
+    return text
 
 
 def _read_tool(definition: Any, param: str) -> Tool:

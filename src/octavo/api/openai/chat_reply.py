@@ -3,6 +3,7 @@
 from typing import Any
 
 from octavo.api.call import Call
+from octavo.api.common.answers import AnswerReader
 from octavo.api.openai.chat_schema import ChatBody
 from octavo.api.openai.reply import OpenAIReply
 from octavo.engine.choice import Choice
@@ -69,17 +70,11 @@ class ParsedChatReply(ChatReply):
         super().__init__(call, body, choices, opening)
         self._text_only = False
         self._plan = plan
-        self._counters = call.service.counters
         self._with_reasoning = body.include_reasoning
-        self._parsers = {choice: plan.parser() for choice in choices}
-        for choice in choices:
-            choice.reveal(plan.marker_ids)
+        self._readers = {choice: AnswerReader(call, choice, plan, streaming=body.stream) for choice in choices}
 
     def _news(self, choice: Choice, text: str) -> dict[str, Any]:
-        parser, last = self._parsers[choice], choice.finish_reason is not None
-        delta = parser.feed(text, last)
-        if last and self._plan.calls:
-            self._counters.count_parsed_answer(streaming=self.streaming, has_calls=parser.has_calls)
+        delta = self._readers[choice].feed(text)
         news = {
             "reasoning": self._with_reasoning and delta.reasoning,
             "content": delta.content,
@@ -99,18 +94,13 @@ class ParsedChatReply(ChatReply):
         fields = super()._token_fields(choice, start)
         # OpenAI and vLLM say "stop" when the caller named the tool.
         named = isinstance(self._plan.use.choice, Tool)
-        if choice.finish_reason == "stop" and self._parsers[choice].has_calls and not named:
+        if choice.finish_reason == "stop" and self._readers[choice].has_calls and not named:
             fields["finish_reason"] = "tool_calls"
         return fields
 
     def _total_usage(self) -> dict[str, Any]:
         usage = super()._total_usage()
-        if reasoning := self._plan.reasoning:
-            spelling, inside = self._tokenizer.token_bytes, self._plan.inside_reasoning
-            answers = (
-                [spelling[id] for id in choice.token_ids if id not in choice.request.stop_ids]
-                for choice in self.choices
-            )
-            count = sum(reasoning.count_tokens(answer, inside) for answer in answers)
+        if self._plan.reasoning:
+            count = sum(reader.reasoning_tokens() for reader in self._readers.values())
             usage["completion_tokens_details"] = {"reasoning_tokens": count}
         return usage

@@ -1,11 +1,9 @@
 """The fields that only a chat request has."""
 
-from typing import Any, Literal
+from typing import Any
 
+from octavo.api.common.conversation import Conversation, Effort, ToolChoice, thinking_variables, tool_use
 from octavo.api.openai.schema import Body
-from octavo.core.errors import InvalidRequestError
-from octavo.text.parsers.plan import ToolUse
-from octavo.text.tools import function_of, read_tools
 
 
 class ChatBody(Body, kw_only=True):
@@ -23,26 +21,20 @@ class ChatBody(Body, kw_only=True):
     return_prompt_text: bool = False
 
     tools: list[Any] | None = None
-    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] = "auto"
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    reasoning_effort: Effort | None = None
 
-    def tool_use(self) -> ToolUse:
-        if not self.tools:
-            if self.tool_choice not in ("none", "auto"):
-                raise InvalidRequestError("tool_choice asks for a call, but there are no tools: send some", "tools")
-            return ToolUse()
-        tools = read_tools(self.tools)
-        if isinstance(self.tool_choice, str):
-            return ToolUse(tools, self.tool_choice, self.parallel_tool_calls)
-        name = function_of(self.tool_choice, "tool_choice")["name"]
-        for tool in tools:
-            if tool.name == name:
-                return ToolUse(tools, tool, parallel=False)
-        raise InvalidRequestError(f"tool_choice names {name}, which is not among the tools", "tool_choice")
-
-    def template_kwargs(self) -> dict[str, Any] | None:
-        if (effort := self.reasoning_effort) is None:
-            return self.chat_template_kwargs
-        return {"reasoning_effort": effort, "enable_thinking": effort != "none"} | (self.chat_template_kwargs or {})
+    def conversation(self) -> Conversation:
+        return Conversation(
+            messages=self.messages,
+            tools=self.tools,
+            use=tool_use(self.tools, self.tool_choice, self.parallel_tool_calls),
+            template=self.chat_template,
+            template_kwargs=thinking_variables(self.reasoning_effort) | (self.chat_template_kwargs or {}),
+            documents=self.documents,
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=self.continue_final_message,
+            add_special_tokens=self.add_special_tokens,
+        )

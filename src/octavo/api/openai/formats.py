@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from octavo.api.common.sampling import StructuredOutputs
 from octavo.core.errors import InvalidRequestError
 from octavo.engine.constraints import KINDS, StructuredOutputsParams
 
@@ -32,18 +33,6 @@ class ResponseFormat(msgspec.Struct):
         if self.json_schema is None or self.json_schema.schema is None:
             raise InvalidRequestError("response_format needs json_schema.schema for this type", "response_format")
         return {"json": self.json_schema.schema}
-
-
-class StructuredOutputs(msgspec.Struct):
-    json: str | dict[str, Any] | None = None
-    regex: str | None = None
-    choice: list[str] | None = None
-    grammar: str | None = None
-    json_object: bool | None = None
-    structural_tag: str | dict[str, Any] | None = None
-    disable_any_whitespace: bool | None = None
-    disable_additional_properties: bool | None = None
-    whitespace_pattern: str | None = None
 
 
 class FormatFields(msgspec.Struct, kw_only=True):

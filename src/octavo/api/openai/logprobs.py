@@ -3,18 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+from octavo.api.common.logprobs import finite, token_entries
 from octavo.core.events import TokenLogprobs
 from octavo.engine.choice import Choice
 from octavo.engine.outputs import prompt_logprobs
 from octavo.text.pieces import TokenTable
 from octavo.text.tokenizer import Tokenizer
-
-FLOOR = -9999.0
-
-
-def _finite(logprob: float) -> float:
-    """JSON has neither minus infinity nor NaN. Both fail this comparison."""
-    return logprob if logprob > FLOOR else FLOOR
 
 
 class LogprobWriter:
@@ -32,25 +26,20 @@ class LogprobWriter:
             offset += len(self._tokenizer.token_text[token])
         lists = {
             "tokens": [self._names[token] for token in tokens],
-            "token_logprobs": [score and _finite(score.logprob) for score in scores],
+            "token_logprobs": [score and finite(score.logprob) for score in scores],
             "top_logprobs": [score and self._top(id, score, count) for id, score in zip(tokens, scores, strict=True)],
             "text_offset": offsets,
         }
         return lists, offset
 
     def for_chat(self, tokens: Sequence[int], scores: Sequence[TokenLogprobs]) -> dict[str, Any]:
-        content = [
-            self._entry(token, score.logprob)
-            | {"top_logprobs": list(map(self._entry, score.top_ids, score.top_logprobs))}
-            for token, score in zip(tokens, scores, strict=True)
-        ]
-        return {"content": content}
+        return {"content": token_entries(self._tokenizer, tokens, scores, self._names)}
 
     def for_prompt(self, choice: Choice) -> list[Any] | None:
         positions = prompt_logprobs(choice, self._tokenizer)
         for position in filter(None, positions or ()):
             for entry in position.values():
-                entry.logprob = _finite(entry.logprob)
+                entry.logprob = finite(entry.logprob)
         return positions
 
     def _top(self, token: int, score: TokenLogprobs, count: int) -> dict[str, float]:
@@ -58,9 +47,5 @@ class LogprobWriter:
         top: dict[str, float] = {}
         ids, logprobs = (*score.top_ids[:count], token), (*score.top_logprobs[:count], score.logprob)
         for id, logprob in zip(ids, logprobs, strict=True):
-            top.setdefault(self._names[id], _finite(logprob))
+            top.setdefault(self._names[id], finite(logprob))
         return top
-
-    def _entry(self, token: int, logprob: float) -> dict[str, Any]:
-        data = list(self._tokenizer.token_bytes[token])
-        return {"token": self._names[token], "logprob": _finite(logprob), "bytes": data}

@@ -2,12 +2,12 @@
 
 import base64
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal, NoReturn, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
 from octavo.api.call import Call
+from octavo.api.common.vectors import PooledReply
 from octavo.core.errors import InvalidRequestError
 from octavo.engine.choice import Choice
 from octavo.engine.pooling import PoolingParams
@@ -70,26 +70,14 @@ class RerankBody(_Body, kw_only=True):
     top_n: Annotated[int, msgspec.Meta(ge=0)] = 0  # 0 is all
 
 
-@dataclass
-class _Reply:
-    call: Call
-    id_prefix: str
-    choices: list[Choice]
-    results: Callable[[], dict[str, Any]]
-    streaming: bool = False
-    stream_interval: int = 1
+def _reply(call: Call, id_prefix: str, choices: list[Choice], results: Callable[[], dict[str, Any]]) -> PooledReply:
+    def whole() -> dict[str, Any]:
+        tokens = sum(len(choice.prompt.token_ids) for choice in choices)
+        id = id_prefix + (call.ticket.label or call.ticket.id)
+        head = {"id": id, "object": "list", "created": call.created, "model": call.name}
+        return head | results() | {"usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
 
-    def whole(self) -> bytes:
-        tokens = sum(len(choice.prompt.token_ids) for choice in self.choices)
-        id = self.id_prefix + (self.call.ticket.label or self.call.ticket.id)
-        head = {"id": id, "object": "list", "created": self.call.created, "model": self.call.name}
-        return msgspec.json.encode(head | self.results() | {"usage": {"prompt_tokens": tokens, "total_tokens": tokens}})
-
-    def chunk(self, choice: Choice) -> NoReturn:
-        raise AssertionError("vectors are never streamed")
-
-    def ending(self, failure: object) -> NoReturn:
-        raise AssertionError("vectors are never streamed")
+    return PooledReply(choices, whole)
 
 
 _Kind = TypeVar("_Kind", bound=_Body)
@@ -101,7 +89,7 @@ def _parse(call: Call, kind: type[_Kind]) -> _Kind:
     return call.read(kind, _UNSUPPORTED)
 
 
-def embeddings(call: Call) -> _Reply:
+def embeddings(call: Call) -> PooledReply:
     body, pooler = _parse(call, EmbeddingsBody), call.intake.pooler
     several = isinstance(body.input, list) and not (body.input and isinstance(body.input[0], int))
     params = body.params(body.dimensions)
@@ -115,10 +103,10 @@ def embeddings(call: Call) -> _Reply:
             "data": [{"index": index, "object": "embedding", "embedding": each} for index, each in enumerate(written)]
         }
 
-    return _Reply(call, "embd-", body.ranked(call, choices), results)
+    return _reply(call, "embd-", body.ranked(call, choices), results)
 
 
-def score(call: Call) -> _Reply:
+def score(call: Call) -> PooledReply:
     body, pooler = _parse(call, ScoreBody), call.intake.pooler
     documents = body.texts("documents", "text_2", "data_2", "items")
     choices = pooler.to_score(body.texts("queries", "text_1", "data_1"), documents, body.params())
@@ -127,10 +115,10 @@ def score(call: Call) -> _Reply:
         scores = pooler.scores(choices, len(documents) if isinstance(documents, list) else 1, body.params())
         return {"data": [{"index": index, "object": "score", "score": each} for index, each in enumerate(scores)]}
 
-    return _Reply(call, "score-", body.ranked(call, choices), results)
+    return _reply(call, "score-", body.ranked(call, choices), results)
 
 
-def rerank(call: Call) -> _Reply:
+def rerank(call: Call) -> PooledReply:
     body, pooler = _parse(call, RerankBody), call.intake.pooler
     choices = pooler.to_score(body.query, body.documents, body.params())
 
@@ -143,4 +131,4 @@ def rerank(call: Call) -> _Reply:
             ]
         }
 
-    return _Reply(call, "rerank-", body.ranked(call, choices), results)
+    return _reply(call, "rerank-", body.ranked(call, choices), results)

@@ -1,6 +1,7 @@
 """What parsers find, and how a reader is given it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import NamedTuple
 
 
@@ -15,6 +16,7 @@ class Delta:
     reasoning: str = ""
     content: str = ""
     calls: tuple[CallDelta, ...] = ()
+    call_places: tuple[int, ...] = field(default=(), compare=False)  # how much of `content` comes before each call
 
 
 class Transcript:
@@ -27,9 +29,11 @@ class Transcript:
         self._single_call = single_call
         self._names: dict[int, str] = {}
         self._arguments: dict[int, list[str]] = {}
+        self._places: dict[int, int] = {}
 
     def open_call(self, name: str, arguments: str) -> None:
         self._names[self.calls] = name
+        self._places[self.calls] = len(self.content)
         self.calls += 1
         self.extend_call(arguments)
 
@@ -42,7 +46,9 @@ class Transcript:
             for position, pieces in self._arguments.items()
             if not (position and self._single_call)
         )
-        delta = Delta("".join(self.reasoning), "".join(self.content), calls)
-        for taken in (self.reasoning, self.content, self._names, self._arguments):
+        ends = [0, *accumulate(map(len, self.content))] if calls else []
+        places = tuple(ends[self._places.get(call.position, 0)] for call in calls)
+        delta = Delta("".join(self.reasoning), "".join(self.content), calls, places)
+        for taken in (self.reasoning, self.content, self._names, self._arguments, self._places):
             taken.clear()
         return delta

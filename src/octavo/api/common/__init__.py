@@ -1,0 +1,1 @@
+"""What several dialects need. They never import each other."""

@@ -1,0 +1,28 @@
+"""Log-probabilities as an entry for each token."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from octavo.core.events import TokenLogprobs
+from octavo.text.tokenizer import Tokenizer
+
+FLOOR = -9999.0
+
+
+def finite(logprob: float) -> float:
+    """JSON has neither minus infinity nor NaN. Both fail this comparison."""
+    return logprob if logprob > FLOOR else FLOOR
+
+
+def token_entries(
+    tokenizer: Tokenizer, tokens: Sequence[int], scores: Sequence[TokenLogprobs], names: Mapping[int, str] | None = None
+) -> list[dict[str, Any]]:
+    spelled = tokenizer.token_text if names is None else names
+
+    def entry(token: int, logprob: float) -> dict[str, Any]:
+        return {"token": spelled[token], "logprob": finite(logprob), "bytes": list(tokenizer.token_bytes[token])}
+
+    return [
+        entry(token, score.logprob) | {"top_logprobs": list(map(entry, score.top_ids, score.top_logprobs))}
+        for token, score in zip(tokens, scores, strict=True)
+    ]

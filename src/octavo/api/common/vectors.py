@@ -1,0 +1,26 @@
+"""The reply of a route that gives vectors or scores."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import msgspec
+
+from octavo.engine.choice import Choice
+
+
+@dataclass
+class PooledReply:
+    choices: list[Choice]
+    results: Callable[[], dict[str, Any]]  # the body, once the choices have finished
+    streaming: bool = False
+    stream_interval: int = 1
+
+    def whole(self) -> bytes:
+        return msgspec.json.encode(self.results())
+
+    def chunk(self, choice: Choice) -> NoReturn:
+        raise AssertionError("vectors are never streamed")
+
+    def ending(self, failure: object) -> NoReturn:
+        raise AssertionError("vectors are never streamed")

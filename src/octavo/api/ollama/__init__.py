@@ -1,0 +1,49 @@
+"""Ollama's API."""
+
+from octavo.api.dialect import JSON, Dialect, Generating
+from octavo.api.ollama import embed, generate, models
+from octavo.api.ollama.reply import broken_stream, error_shape
+
+_LINES = "application/x-ndjson"
+
+DIALECT = Dialect(
+    endpoints=(
+        Generating(
+            path="/api/chat",
+            summary="Answer a conversation, in Ollama's dialect",
+            body=generate.OllamaChatBody,
+            answers={JSON: dict, _LINES: str},
+            prepare=generate.chat,
+            streams=True,
+        ),
+        Generating(
+            path="/api/generate",
+            summary="Answer a prompt, in Ollama's dialect",
+            body=generate.OllamaGenerateBody,
+            answers={JSON: dict, _LINES: str},
+            prepare=generate.generate,
+            streams=True,
+        ),
+        Generating(
+            path="/api/embed",
+            summary="Turn texts into unit vectors",
+            body=embed.OllamaEmbedBody,
+            prepare=embed.embed,
+            writes=False,
+        ),
+        Generating(
+            path="/api/embeddings",
+            summary="Turn one text into a vector, which is not normalized",
+            body=embed.OllamaEmbeddingsBody,
+            prepare=embed.embeddings,
+            writes=False,
+        ),
+        *models.ENDPOINTS,
+    ),
+    error=error_shape,
+    broken_stream=broken_stream,
+    stream_type=_LINES,
+    keep_alive=b" ",  # clients parse every line, even an empty one, but JSON may begin with spaces
+    slow_fields=("tools", "format"),
+    needs_json_type=False,
+)

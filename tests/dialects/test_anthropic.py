@@ -1,0 +1,121 @@
+import anthropic
+import pytest
+
+from tests.api.helpers import eventually, user
+from tests.dialects.speakers import ANTHROPIC, sse
+from tests.support.tiny import CONTEXT
+from tests.text.families import TOOLS, conversation
+
+OWN = ANTHROPIC.body(user(""), tools=TOOLS)["tools"]
+CALL = '<tool_call>{"name": "count_jars", "arguments": {"shelf": 7}}</tool_call>'
+ASK = {"model": "", "max_tokens": 200, "messages": user("How many jars?")}
+GREEDY = {"model": "", "max_tokens": 8, "extra_body": {"temperature": 0}}
+
+
+def chat_text(server, messages, **more):
+    return server.answer(messages=messages, temperature=0, max_tokens=8, **more)["choices"][0]["message"]["content"]
+
+
+def test_a_round_of_tools_gives_the_prompt_of_chat(thinker):
+    messages = ANTHROPIC.client(thinker).messages
+    with thinker.executor.saying(f"<think>Hm</think>{CALL}"):
+        first = messages.create(**ASK, tools=OWN)
+    assert [block.type for block in first.content] == ["thinking", "tool_use"]
+    result = {"type": "tool_result", "tool_use_id": first.content[1].id, "is_error": True}
+    result["content"] = [{"type": "text", "text": "no shelf", "cache_control": {"type": "ephemeral"}}]
+    turns = [*ASK["messages"], {"role": "assistant", "content": first.content}, *user([result]), *user("Again.")]
+    same = [*conversation(result="Error: no shelf"), *user("Again.")]
+    same[1]["reasoning"] = "Hm"
+    assert messages.create(**GREEDY, messages=turns, tools=OWN).content[0].text == chat_text(thinker, same, tools=TOOLS)
+    count = thinker.http.post("/tokenize", json={"messages": same, "tools": TOOLS}).json()["count"]
+    assert messages.count_tokens(model="", messages=turns, tools=OWN).input_tokens == count
+
+
+def test_blocks_follow_each_other_as_the_model_wrote_them(thinker):
+    with thinker.executor.saying(f"<think>Hm</think>So{CALL}Then{CALL}"):
+        whole = ANTHROPIC.post(thinker, ASK | {"tools": OWN, "max_tokens": 400}).json()
+        events = sse(ANTHROPIC.post(thinker, ASK | {"tools": OWN, "max_tokens": 400, "stream": True}).text)
+    kinds = ["thinking", "text", "tool_use", "text", "tool_use"]
+    assert [block["type"] for block in whole["content"]] == kinds
+    assert [event["content_block"]["type"] for event in events if "content_block" in event] == kinds
+    outline = [event["type"] for event in events if event["type"] != "content_block_delta"]
+    blocks = ["content_block_start", "content_block_stop"] * 5
+    assert outline == ["message_start", *blocks, "message_delta", "message_stop"]
+    assert whole["content"][2]["id"] != whole["content"][4]["id"]
+
+
+def test_a_call_that_is_cut_short_still_has_an_object(thinker):
+    with thinker.executor.saying('<tool_call>{"name": "count_jars", "arguments": {"s": "' + "9" * 400):
+        message = ANTHROPIC.client(thinker).messages.create(**ASK, tools=OWN)
+    assert message.stop_reason == "max_tokens"
+    assert message.content[0].input["invalid_json"].startswith('{"s": "999')
+
+
+def test_thinking_has_a_budget_and_can_be_hidden_or_off(thinker):
+    def ask(**thinking):
+        with thinker.executor.saying("<think>Three and four make seven.</think>Seven."):
+            return ANTHROPIC.client(thinker).messages.create(**ASK, thinking=thinking)
+
+    assert ask(type="enabled", budget_tokens=4).usage.output_tokens_details.thinking_tokens == 4
+    hidden = ask(type="adaptive", display="omitted")
+    assert (hidden.content[0].thinking, hidden.content[1].text) == ("", "Seven.")
+    assert [block.type for block in ask(type="disabled").content] == ["text"]
+
+
+@pytest.mark.parametrize(
+    "choice", [{"type": "any", "disable_parallel_tool_use": True}, {"type": "tool", "name": "ring_bell"}]
+)
+def test_a_call_can_be_forced(server, choice):
+    with server.executor.saying("No."):
+        message = ANTHROPIC.client(server).messages.create(**ASK, tools=OWN, tool_choice=choice)
+    (block,) = message.content
+    assert (message.stop_reason, block.name) == ("tool_use", choice.get("name", block.name))
+
+
+def test_a_last_turn_of_the_assistant_is_continued(server):
+    turns = [*user("Name a moss."), {"role": "assistant", "content": "It is"}]
+    expected = chat_text(server, turns, continue_final_message=True, add_generation_prompt=False)
+    assert ANTHROPIC.client(server).messages.create(**GREEDY, messages=turns).content[0].text == expected
+
+
+def test_usage_sets_the_cached_tokens_apart(server):
+    messages, asked = (
+        ANTHROPIC.client(server).messages,
+        {"model": "", "system": "Count jars. " * 60, "messages": user("x")},
+    )
+    cold = messages.create(**asked, max_tokens=0).usage
+    with messages.stream(**asked, max_tokens=1) as stream:
+        warm = stream.get_final_message().usage
+    total = messages.count_tokens(**asked).input_tokens
+    assert (cold.input_tokens, cold.cache_read_input_tokens, cold.output_tokens) == (total, 0, 0)
+    assert warm.input_tokens + warm.cache_read_input_tokens == total < 2 * warm.cache_read_input_tokens
+
+
+def test_the_reason_tells_a_stop_sequence_and_a_full_context(server):
+    create = ANTHROPIC.client(server).messages.create
+    full = create(model="", max_tokens=9000, messages=user("9" * (CONTEXT - 40)), extra_body={"ignore_eos": True})
+    assert full.stop_reason == "model_context_window_exceeded"
+    with server.executor.saying("one two"):
+        stopped = create(**ASK, stop_sequences=["four", "two"])
+        eventually(lambda: not server.in_flight())
+    assert (stopped.stop_reason, stopped.stop_sequence) == ("stop_sequence", "two")
+
+
+@pytest.mark.parametrize(
+    "name, fields",
+    [
+        ("max_tokens", {"max_tokens": None}),
+        ("thinking", {"thinking": {"type": "enabled", "budget_tokens": 1024}}),
+        ("mcp_servers", {"mcp_servers": [{"name": "x"}]}),
+        ("stop_sequences", {"stop_sequences": [""]}),
+        ("tools[0].type", {"tools": [{"type": "web_search_20250305", "name": "web_search"}]}),
+        ("tools[0].input_schema", {"tools": [{"name": "x", "input_schema": {"properties": 1}}]}),
+        ("tool_choice.name", {"tools": OWN, "tool_choice": {"type": "tool"}}),
+        ("messages[0].content[0].type", {"messages": user([{"type": "image", "source": {}}])}),
+    ],
+)
+def test_what_is_not_supported_is_refused_by_name(server, name, fields):
+    with pytest.raises(anthropic.BadRequestError) as refusal:
+        ANTHROPIC.client(server).messages.create(**ASK, extra_body=fields)
+    error = refusal.value.body["error"]
+    assert error["type"] == "invalid_request_error" and name in error["message"]

@@ -1,0 +1,88 @@
+import json
+import random
+from contextlib import ExitStack
+
+import pytest
+
+from tests.api.helpers import eventually, user
+from tests.api.scripted import scripted
+from tests.dialects.speakers import ANTHROPIC, CLIENT_ERRORS, OLLAMA, RESPONSES, TGI
+from tests.gateway.helpers import Link, gateway, tenants_file
+from tests.text.families import THINKING, tool
+
+ASK = user("Name a moss.")
+LONG = {"s": "".join(random.Random(0).choices("0123456789", k=150))}
+SCRIPT = f"<think>Hm 🦦</think>So:<tool_call>{json.dumps({'name': 'tag', 'arguments': LONG})}</tool_call>Done."
+
+
+@pytest.fixture(scope="module")
+def fleet(tiny_llama, tmp_path_factory):
+    tenants = tenants_file(tmp_path_factory.mktemp("tenants"), ash={}, elm={}, terse={"max_tokens": 3})
+    with ExitStack() as stack:
+        options = {"engine": {"chat_template": THINKING}, "served_model_name": ("tiny",)}
+        replicas = [stack.enter_context(scripted(tiny_llama, **options)) for _ in range(2)]
+        links = [stack.enter_context(Link(replica)) for replica in replicas]
+        yield stack.enter_context(gateway(*links, tenants=tenants)), replicas, links
+
+
+def test_answers_limits_and_refusals_are_a_replicas(fleet, speaker):
+    front, replicas, _ = fleet
+    expected = speaker.ask(replicas[0], ASK, max_tokens=20)
+    assert speaker.both_ways(front, ASK, key="sk-ash", max_tokens=20) == expected
+    assert speaker.both_ways(front, ASK, key="sk-terse", max_tokens=20)[1:3] == ("length", 3)
+    for key, top_p, words in (("wrong", 1, "API key"), ("sk-ash", 7, "top_p")):
+        with pytest.raises(CLIENT_ERRORS, match=words):
+            speaker.ask(front, ASK, True, key=key, top_p=top_p)
+
+
+def test_a_stream_that_moves_to_another_replica_reads_as_if_it_had_not(fleet, speaker):
+    front, replicas, links = fleet
+    asked = {} if speaker is TGI else {"tools": [tool("tag", s={"type": "string"})]}
+    with replicas[0].executor.saying(SCRIPT), replicas[1].executor.saying(SCRIPT):
+        expected, again = (speaker.ask(replica, ASK, **asked) for replica in replicas)
+        assert expected == again and (expected.text == SCRIPT or expected.calls == (("tag", LONG),))
+        enough, rng = front.relay.moves["resumed"] + 3, random.Random(0)
+
+        def has_moved_enough():
+            """Under load, a break can come before the first byte of the answer or after its last."""
+            for replica, link in zip(replicas, links, strict=True):
+                replica.executor.pause, link.break_after = 0.001, rng.randrange(600, 4000)
+            try:
+                assert speaker.ask(front, ASK, True, key="sk-ash", **asked) == expected
+            finally:
+                for replica, link in zip(replicas, links, strict=True):
+                    replica.executor.pause, link.break_after = 0, None
+            eventually(lambda: not any(replica.in_flight() for replica in replicas))
+            eventually(lambda: all(replica.problem is None for replica in front.relay.fleet.replicas.values()))
+            return front.relay.moves["resumed"] >= enough
+
+        eventually(has_moved_enough)
+
+
+@pytest.mark.parametrize("remembered", [True, False])
+def test_a_stored_response_is_found_for_its_tenant_alone(fleet, remembered):
+    front, _, _ = fleet
+    ash, elm = (RESPONSES.client(front, f"sk-{name}").responses for name in ("ash", "elm"))
+    for text in "abcd":
+        first = ash.create(model="tiny", input=text, max_output_tokens=2)
+        if not remembered:
+            front.relay.authors.clear()
+        assert ash.retrieve(first.id) == first
+        second = ash.create(model="tiny", input="On", max_output_tokens=2, previous_response_id=first.id)
+        assert second.usage.input_tokens > first.usage.total_tokens
+        with pytest.raises(CLIENT_ERRORS, match="no response"):
+            elm.retrieve(first.id)
+        ash.delete(first.id)
+        with pytest.raises(CLIENT_ERRORS, match="no response"):
+            ash.retrieve(first.id)
+
+
+def test_the_routes_that_generate_nothing_are_passed_on(fleet):
+    front, _, _ = fleet
+    with OLLAMA.client(front, "sk-ash") as client:
+        assert client.list().models[0].details == client.show("tiny:latest").details
+        assert client.generate("tiny:latest").done_reason == "load"
+        assert [chunk.done_reason for chunk in client.chat("tiny", stream=True)] == ["load"]
+    assert front.http.head("/", headers={"x-api-key": "sk-ash"}).is_success
+    assert ANTHROPIC.client(front, "sk-ash").messages.count_tokens(model="tiny", messages=ASK).input_tokens > 5
+    assert TGI.client(front, "sk-ash").get_endpoint_info()["model_id"] == "tiny"
