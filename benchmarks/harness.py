@@ -9,7 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import AsyncIterator, Iterable, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -66,6 +66,7 @@ class Reply(Record):
 @dataclass
 class Server:
     http: aiohttp.ClientSession
+    port: int
     pid: int
     launched: float
 
@@ -102,18 +103,23 @@ class Server:
         return reply
 
 
+def serve(model: str, flags: Iterable[str]) -> AbstractAsyncContextManager[Server]:
+    return launch(["serve", model, *flags, "--served-model-name", "measured"])
+
+
 @asynccontextmanager
-async def serve(model: str, flags: Iterable[str]) -> AsyncIterator[Server]:
+async def launch(words: Iterable[str]) -> AsyncIterator[Server]:
+    """`octavo serve` or `octavo gateway`, on a free port."""
     with socket.create_server(("127.0.0.1", 0)) as placeholder:
         port = placeholder.getsockname()[1]
-    command = [sys.executable, "-m", "octavo", "serve", model, *flags, "--served-model-name", "measured"]
+    command = [sys.executable, "-m", "octavo", *words]
     unlimited = {"connector": aiohttp.TCPConnector(limit=0), "timeout": aiohttp.ClientTimeout()}
     async with aiohttp.ClientSession(f"http://127.0.0.1:{port}", **unlimited) as http:
         with tempfile.NamedTemporaryFile(suffix=".log") as log:
             launched = time.perf_counter()
             process = subprocess.Popen([*command, "--host", "127.0.0.1", "--port", str(port)], stdout=log, stderr=log)
             try:
-                server = Server(http, process.pid, launched)
+                server = Server(http, port, process.pid, launched)
                 while not await server.is_ready():
                     if process.poll() is not None:
                         sys.exit(f"the server did not start:\n{Path(log.name).read_text()}")

@@ -1,0 +1,1 @@
+"""The gateway on real processes. `benchmarks.simulation` measures its policy at scale."""
