@@ -67,7 +67,7 @@ async def _generate(
         body = await read_body(request, service.settings.max_body_bytes + resumed, dialect.needs_json_type)
         history, body = body[:resumed], body[resumed:]
         ticket.fields = await read_fields(body)
-        if (cap := service.gate.cap_for(ticket)) and cap_length(ticket.fields, cap):
+        if (cap := service.gate.cap_for(ticket)) and cap_length(ticket.fields, ticket.route, cap):
             ticket.headers[CAP_HEADER] = str(cap)
         call = await open_call(service, ticket, len(body), terms.created if terms else int(time.time()))
         watcher = watch_for_disconnect(receive, ticket)

@@ -58,7 +58,8 @@ def one_for_each_prompt(choices: list[Choice]) -> list[Choice]:
 def demand_of(call: Call, choices: list[Choice]) -> Demand:
     lengths = [len(choice.prompt.token_ids) for choice in one_for_each_prompt(choices)]
     most = max((choice.request.max_tokens for choice in choices), default=0)
-    return Demand(sum(lengths), max(lengths, default=0), len(choices), most, asked_length(call.fields) is None)
+    open_ended = asked_length(call.fields, call.ticket.route) is None
+    return Demand(sum(lengths), max(lengths, default=0), len(choices), most, open_ended)
 
 
 def bind(ticket: Ticket, choices: list[Choice], terms: wire.Terms | None) -> None:

@@ -29,7 +29,7 @@ async def generate(
         body = await read_body(request, relay.settings.max_body_bytes, dialect.needs_json_type)
         fields = ticket.fields = await read_fields(body)
         ticket.model = str(fields["model"])[:200] if "model" in fields else None
-        if (cap := relay.gate.cap_for(ticket)) and cap_length(fields, cap):
+        if (cap := relay.gate.cap_for(ticket)) and cap_length(fields, ticket.route, cap):
             ticket.headers[CAP_HEADER] = str(cap)
         arguments = (fields, endpoint, ticket.tenant, cap)
         large = len(body) > BYTES_ON_THE_LOOP
@@ -58,7 +58,8 @@ async def _run(errand: Errand, sketch: Sketch) -> bytes:
     relay, ticket = errand.relay, errand.ticket
     stored = ticket.fields.get("previous_response_id")
     refused: set[Replica] = set()
-    failures, error = 0, None
+    error: Exception | None = None
+    failures = 0
     while failures < MAX_ATTEMPTS:
         members = [each for each in suitable(relay, errand.dialect, ticket) if each not in refused]
         if errand.written:
@@ -95,7 +96,7 @@ async def _attempt(errand: Errand, replica: Replica, cached_tokens: int) -> byte
     if not replica.native and not errand.written:
         errand.opening = b""
     errand.go_to(replica, cached_tokens)
-    task = asyncio.create_task((native if replica.native else foreign).attempt(errand, replica))
+    task = asyncio.create_task((native.attempt if replica.native else foreign.attempt)(errand, replica))
     replica.attempts.add(task)
     ticket.on_interrupt = task.cancel
     try:

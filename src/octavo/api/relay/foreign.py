@@ -8,14 +8,14 @@ from typing import Any
 
 import aiohttp
 
-from octavo.api.lengths import CAP_HEADER, asked_length, whole_number
+from octavo.api.lengths import CAP_HEADER, LENGTH_FIELDS, asked_length, whole_number, with_length
 from octavo.api.relay.errand import Errand, forward, refusal_in, terms_for
 from octavo.gateway.refusal import Refusal
 from octavo.gateway.replica import Replica
 from octavo.gateway.ticket import Ticket
 
 _CHAT, _COMPLETIONS, _RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
-_UNBOUNDED_BY_DEFAULT = {_CHAT: "max_tokens", _RESPONSES: "max_output_tokens"}
+_COMPLETION_TOKENS = 16  # OpenAI's default, which some servers lack and others drop for a null
 _SSE = "text/event-stream"
 _STREAM_TYPES = (_SSE, "application/x-ndjson")
 _EVENT = re.compile(rb"(?<![^\n])(?:[^\r\n]+\r?\n)*\r?\n")  # its lines, and the empty one
@@ -44,13 +44,15 @@ async def attempt(errand: Errand, replica: Replica) -> bytes:
 def _changes(errand: Errand, replica: Replica) -> dict[str, Any]:
     """The fields that carry the gateway's terms, as far as OpenAI's and vLLM's can."""
     ticket, gate = errand.ticket, errand.relay.gate
-    fields, route, changes = ticket.fields, ticket.route, {}
-    if CAP_HEADER in ticket.headers:
-        changes |= fields
+    fields, route = ticket.fields, ticket.route
+    changes = dict(fields) if CAP_HEADER in ticket.headers else {}
     cap, card = gate.cap_for(ticket), replica.models.get(str(fields.get("model")), {})
-    unbounded = asked_length(fields) is None and route in _UNBOUNDED_BY_DEFAULT
+    unbounded = route in LENGTH_FIELDS and asked_length(fields, route) is None
     if cap and unbounded and cap < (whole_number(card.get("max_model_len")) or cap + 1):
-        changes[_UNBOUNDED_BY_DEFAULT[route]], ticket.headers[CAP_HEADER] = cap, str(cap)
+        length = min(cap, _COMPLETION_TOKENS) if route == _COMPLETIONS else cap
+        changes |= with_length(fields, route, length)
+        if length == cap:
+            ticket.headers[CAP_HEADER] = str(cap)
     if gate.tenants.from_file and route in (_CHAT, _COMPLETIONS, _RESPONSES):
         namespace = ticket.tenant.namespace(str(fields.get("cache_salt", "")))
         changes["cache_salt"] = hashlib.sha256(namespace.encode(errors="surrogatepass")).hexdigest()
@@ -64,7 +66,7 @@ def _changes(errand: Errand, replica: Replica) -> dict[str, Any]:
 
 async def _relay_events(errand: Errand, response: aiohttp.ClientResponse, hide_usage: bool) -> bytes:
     """Only whole events are passed on, so that an error can follow any of them. Each counts as a token at first."""
-    is_sse, unread = response.content_type == _SSE, b""
+    ticket, is_sse, unread, reported = errand.ticket, response.content_type == _SSE, b"", None
     while data := await response.content.readany():
         events, unread = unread + data, b""
         if not events.endswith(b"\n\n" if is_sse else b"\n"):
@@ -73,16 +75,17 @@ async def _relay_events(errand: Errand, response: aiohttp.ClientResponse, hide_u
         if tokens := events.count(b"data: {") + events.count(b"data:{") if is_sse else events.count(b"\n"):
             errand.note_output(tokens)
         if is_sse and _HAS_USAGE in events:
-            events = b"".join(each for each in _EVENT.findall(events) if _is_shown(errand.ticket, each, hide_usage))
+            for event in _EVENT.findall(events):
+                if _HAS_USAGE in event and (content := _take_usage(ticket, event.partition(b"data:")[2])):
+                    reported = ticket.output_tokens
+                    if hide_usage and content.get("choices") == []:
+                        events = events.replace(event, b"")
         if events:
             await errand.stream.write(events)
             errand.written = True
+    if reported is not None:  # the events that followed it were not tokens
+        ticket.output_tokens = reported
     return unread
-
-
-def _is_shown(ticket: Ticket, event: bytes, hide_usage: bool) -> bool:
-    content = _take_usage(ticket, event.partition(b"data:")[2]) if _HAS_USAGE in event else None
-    return not (hide_usage and content and content.get("choices") == [])
 
 
 def _take_usage(ticket: Ticket, text: bytes) -> dict[str, Any] | None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from xxhash import xxh3_64_hexdigest
 
 from octavo.api.dialect import Generating
-from octavo.api.lengths import asked_length, whole_number
+from octavo.api.lengths import asked_choices, asked_length
 from octavo.gateway.routing import BYTES_PER_TOKEN, Prefix, prefix_of
 from octavo.gateway.tenants import Tenant
 from octavo.gateway.ticket import Demand
@@ -30,10 +30,11 @@ class Sketch(NamedTuple):
 def sketch_of(fields: dict[str, Any], endpoint: Generating, tenant: Tenant, cap: int | None) -> Sketch:
     shared = [piece for name in _SHARED if name in fields for piece in _pieces(fields[name])]
     prompts = [list(_pieces(each)) for name in _PROMPTS if name in fields for each in _prompts(fields[name])] or [[]]
-    sizes = [-(-sum(map(len, shared + prompt)) // BYTES_PER_TOKEN) for prompt in prompts]
-    asked = asked_length(fields)
+    shared_size = sum(map(len, shared))
+    sizes = [-(-(shared_size + sum(map(len, prompt))) // BYTES_PER_TOKEN) for prompt in prompts]
+    asked = asked_length(fields, endpoint.path)
     length = 0 if not endpoint.writes else cap if asked is None else asked
-    choices = len(prompts) * max(1, whole_number(fields.get("n")) or 1)
+    choices = len(prompts) * asked_choices(fields, endpoint.path)
     namespace = tenant.namespace(f"{fields.get('model')} {fields.get('cache_salt')}")
     prefix = prefix_of(namespace, shared + prompts[0]) if endpoint.writes else []
     streaming = bool(fields.get("stream", endpoint.streams))
