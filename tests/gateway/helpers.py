@@ -107,7 +107,7 @@ class Foreign:
 
     def __init__(self, name="other", host="127.0.0.1", port=0):
         self.name, self.tokens, self.status, self.healthy, self.break_at = name, 5, 200, True, None
-        self.gate, self.requests, self.open = threading.Event(), [], 0
+        self.gate, self.requests, self.open, self.last_events = threading.Event(), [], 0, []
         self.gate.set()
         self._socket = socket.create_server((host, port))
         self.port = self._socket.getsockname()[1]
@@ -117,7 +117,7 @@ class Foreign:
         self._loop, app = asyncio.new_event_loop(), web.Application()
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/health", self._health)
-        app.router.add_post("/v1/{route:.*}", self._complete)
+        app.router.add_post("/{route:.*}", self._complete)
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01, access_log=None)
         self._loop.run_until_complete(self._runner.setup())
         self._loop.run_until_complete(web.SockSite(self._runner, self._socket).start())
@@ -152,7 +152,7 @@ class Foreign:
     async def _answer(self, request, body):
         if self.status != 200:
             return web.json_response({"error": {"message": f"{self.name} says no"}}, status=self.status)
-        count = min(self.tokens, body.get("max_tokens", self.tokens))
+        count = min(self.tokens, body.get("max_tokens") or self.tokens)
         usage = {"prompt_tokens": 7, "completion_tokens": count, "total_tokens": 7 + count}
         if not body.get("stream"):
             return web.json_response({"choices": [{"index": 0, "text": "word " * count}], "usage": usage})
@@ -161,7 +161,7 @@ class Foreign:
         events = [{"choices": [{"index": 0, "text": "word "}]}] * count
         if body.get("stream_options", {}).get("include_usage"):
             events.append({"choices": [], "usage": usage})
-        for index, event in enumerate(events):
+        for index, event in enumerate(events + self.last_events):
             text = f"data: {json.dumps(event)}\n\n".encode()
             await response.write(text[:20])
             await asyncio.sleep(0.001)

@@ -10,7 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
+from octavo.api.dialect import Generating
+from octavo.api.dialects import DIALECTS
+from octavo.api.lengths import LENGTH_FIELDS
+from octavo.api.relay.sketch import sketch_of
 from octavo.gateway.routing import Router, Target, prefix_of
+from octavo.gateway.tenants import Tenant
 from tests.api.helpers import events_of, eventually, serving, user
 from tests.gateway.helpers import ADMIN, Foreign, gateway, key, tenants_file
 
@@ -46,6 +51,50 @@ def test_a_tenants_terms_reach_it_and_its_usage_is_counted(tmp_path, options):
     assert [(each["prompt_tokens"], each["completion_tokens"]) for each in totals] == [(14, 6), (7, 5)]
     salts = [body["cache_salt"] for _, body in replica.requests]
     assert salts[0] == salts[1] != salts[2]
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "sent"),
+    [
+        ("/v1/chat/completions", {"messages": user("Hi"), "max_output_tokens": 1}, {"max_tokens": 20}),
+        ("/v1/completions", {"prompt": "x", "max_tokens": None}, {"max_tokens": 16}),  # to vLLM, null is no limit
+        ("/api/chat", {"options": {"num_predict": -1, "seed": 1}}, {"options": {"num_predict": 20, "seed": 1}}),
+    ],
+)
+def test_a_cap_reaches_it_in_the_field_that_the_route_reads(route, body, sent):
+    with Foreign() as replica, gateway(replica, max_output_tokens=20) as front:
+        assert front.http.post(route, json=body).status_code == 200
+    assert replica.requests[0][1] == body | sent
+
+
+def test_every_route_that_writes_has_a_field_for_its_length():
+    endpoints = [each for dialect in DIALECTS for each in dialect.endpoints if isinstance(each, Generating)]
+    assert {each.path for each in endpoints if each.writes} == LENGTH_FIELDS.keys()
+
+
+def test_events_after_the_usage_are_not_counted_as_tokens():
+    with Foreign() as replica, gateway(replica) as front:
+        replica.last_events = [{"type": "message_stop"}]
+        front.chunks(**BODY)
+        assert front.http.get("/v1/usage").json()["completion_tokens"] == 5
+
+
+def test_a_client_cannot_make_it_download_a_model():
+    with Foreign() as replica, gateway(replica) as front:
+        assert front.http.post("/api/pull", json={"model": "large"}).status_code == 501
+    assert not replica.requests
+
+
+def test_a_callers_long_headers_eject_no_replica(tiny_llama):
+    with serving(tiny_llama, enable_request_id_headers=True) as replica, gateway(replica) as front:
+        assert front.post(BODY, headers={"x-request-id": "k" * 9000}).status_code == 431
+        assert front.post(BODY, headers={"tracestate": "k" * 4000}).status_code == 200
+
+
+def test_a_body_of_very_many_pieces_takes_little_of_the_routers_time_and_memory():
+    fields = {"messages": ["a"] * 200_000, "prompt": ["b"] * 200_000}  # each with each would take many minutes
+    sketch = sketch_of(fields, Generating(path="/v1/completions", summary="", prepare=None), Tenant("a"), None)
+    assert sketch.demand.longest_prompt == 50_001 and len(sketch.prefix) < 5000
 
 
 def test_an_error_before_the_first_byte_is_tried_elsewhere_and_one_after_it_is_told():

@@ -20,6 +20,7 @@ from octavo.gateway.replica import Replica
 from octavo.gateway.ticket import Ticket
 
 _FORWARDED = ("x-request-id", "tracestate", "x-vllm-priority", "anthropic-version", "anthropic-beta")
+_MOST_HEADER_BYTES = 4000  # a replica may refuse or echo a longer one, and would then seem to have failed
 _RETURNED = ("content-type", "retry-after")
 
 
@@ -109,6 +110,8 @@ async def forward(
     headers = {name: given[name] for name in _FORWARDED if name in given} | {"content-type": JSON}
     if ticket.traceparent:
         headers["traceparent"] = ticket.traceparent
+    if any(len(text) > _MOST_HEADER_BYTES for text in (query, ticket.route, *headers.values())):
+        raise HttpError(431, f"the URL or a header for the replica takes over {_MOST_HEADER_BYTES} bytes: shorten it")
     if replica.native:
         headers[wire.TERMS_HEADER] = terms.header()
     path = quote(ticket.route) + (f"?{query}" if query else "")
