@@ -4,6 +4,7 @@ import json
 import random
 from contextlib import ExitStack
 
+import aiohttp
 import pytest
 
 from octavo.engine.loop import Engine
@@ -87,6 +88,20 @@ def test_a_whole_answer_is_asked_for_again_and_charged_once(fleet):
     assert front.answer(**body)["choices"] == replicas[0].answer(**body)["choices"]
     assert [link.break_after for link in links] == [None, None]
     assert front.http.get("/v1/usage").json()["completion_tokens"] == before + 40
+
+
+def test_a_link_that_breaks_after_the_last_frame_changes_nothing(fleet, monkeypatch):
+    front, read = fleet[0], aiohttp.ClientResponse.read
+
+    async def broken(response):
+        if response.method == "POST":
+            raise aiohttp.ClientPayloadError("the link broke")
+        return await read(response)
+
+    monkeypatch.setattr(aiohttp.ClientResponse, "read", broken)
+    before = front.http.get("/v1/usage").json()["completion_tokens"]
+    assert joined(front.chunks(**LONG | BODIES["greedy"]))[2] == 60
+    assert front.http.get("/v1/usage").json()["completion_tokens"] == before + 60
 
 
 @pytest.mark.parametrize("fault", ["stops", "fails"])

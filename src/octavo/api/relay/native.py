@@ -38,7 +38,8 @@ async def attempt(errand: Errand, replica: Replica) -> bytes:
         if response.content_type != wire.FRAMES:
             raise aiohttp.ClientPayloadError("another kind of server has taken the replica's place")
         note, last = await _relay_frames(errand, replica, response.content)
-        await response.read()  # only a connection that has been read to its end is used again
+        with suppress(*UNREACHABLE):  # the answer is whole already
+            await response.read()  # only a connection that has been read to its end is used again
     ending = _read_ending(note)
     if ending.message is not None:
         failure = Refusal(ending.status, ending.outcome, ending.message)
