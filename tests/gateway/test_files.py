@@ -57,6 +57,8 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, content):
         (CLEAN + "  - {name: other, keys: ['sha256:abc']}\n", "line 7: sha256: must be followed"),
         (CLEAN + "  - {name: other, keys: ['env:NO_SUCH_KEY']}\n", "line 7: the variable NO_SUCH_KEY is not set"),
         (CLEAN + "  - name: other\n    keys: sk-two, sk-three\n", "line 7: a key has a space in it"),
+        (CLEAN + '  - {name: other, keys: "sk-\\ud800"}\n', "line 7: keys has a character that cannot be seen"),
+        (CLEAN + "  - {name: other, keys: [*sk-two]}\n", r"line 7 is not valid YAML \(found undefined alias\)"),
         (CLEAN.replace("0123]", "0123"), "line 4 is not valid YAML"),
         ("version: 2\n" + CLEAN, "line 1: this octavo reads version 1"),
         ("- name: search\n", "line 1: fields are expected"),

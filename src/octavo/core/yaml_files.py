@@ -1,6 +1,7 @@
 """Reads a user's YAML file as nodes, which know their lines and keep each plain value as it was typed."""
 
 import os
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -32,7 +33,8 @@ def read_yaml(path: str, read: Callable[[Any, list[yaml.Node]], _Content]) -> _C
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         begun = error.context_mark.line + 1 if error.context_mark else line
         within = f", in what begins on line {begun}" if begun != line else ""
-        raise StartupError(f"{path}, line {line} is not valid YAML ({error.problem}{within}): mend it") from None
+        problem = re.sub(r"(undefined alias|tag handle) .*", r"\1", str(error.problem))  # what follows may be a key
+        raise StartupError(f"{path}, line {line} is not valid YAML ({problem}{within}): mend it") from None
     except StartupError:
         raise
     except (ValueError, TypeError, RecursionError) as error:

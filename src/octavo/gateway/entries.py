@@ -45,9 +45,8 @@ class _Reader:
         for node in listed.value:
             given = self._fields(loader, node, list(self._declared))
             values = {name: self._value(self._declared[name], value) for name, value in given.items()}
-            name = values.get("name", "")
-            if not (0 < len(name) <= MAX_NAME and name.isprintable()):
-                self._refuse(node, f"this item needs a name of 1 to {MAX_NAME} printable characters")
+            if not (name := values.get("name")):
+                self._refuse(node, "this item needs a name")
             if name in entries:
                 self._refuse(node, f"the name {name!r} is used twice: change one")
             entries[name] = self._place(node), self._kind(**values)
@@ -98,7 +97,9 @@ class _Reader:
     def _text(self, name: str, node: yaml.Node) -> str:
         if not isinstance(node, yaml.ScalarNode) or not node.value.strip():
             self._refuse(node, f"{name} needs a plain value here; put quotes around one that has a colon")
-        return str(node.value).strip()
+        if not (text := str(node.value).strip()).isprintable():
+            self._refuse(node, f"{name} has a character that cannot be seen: type it again")
+        return text
 
     def _place(self, node: yaml.Node) -> str:
         return f"{self._path}, line {node.start_mark.line + 1}"
