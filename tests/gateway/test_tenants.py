@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import re
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,14 +11,17 @@ from pathlib import Path
 import openai
 import pytest
 
+from octavo.gateway import tenants
 from tests.api.helpers import events_of, eventually, serving, user
-from tests.gateway.helpers import ADMIN, gateway, key, tenants_file
+from tests.gateway.helpers import ADMIN, Foreign, gateway, key, tenants_file
 
 TENANTS = {
     "burst": {"tokens_per_minute": 400},
     "small": {"tokens_per_minute": 250},
     "open": {"tokens_per_minute": 200},
     "open-streamed": {"tokens_per_minute": 200},
+    "sly": {"tokens_per_minute": 100},
+    "tight": {"tokens_per_minute": 100},
     "rich": {"tokens_per_minute": 100_000},
     "leaver": {"tokens_per_minute": 1000, "max_concurrent": 1},
     "rare": {"requests_per_minute": 2},
@@ -107,6 +111,28 @@ def test_a_request_with_no_length_tops_up_until_the_budget_is_spent(front, strea
     assert 128 <= usage(front, tenant)["completion_tokens"] < usage(front, "rich")["completion_tokens"] - before
 
 
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        ("/v1/completions", {"prompt": "x", "max_tokens": 200, "max_completion_tokens": 1}),
+        ("/api/generate", {"model": "", "prompt": "x", "options": {"num_predict": 200}, "max_output_tokens": 1}),
+        ("/generate", {"inputs": "x", "parameters": {"max_new_tokens": 60, "best_of": 2, "do_sample": True}}),
+        ("/v1/chat/completions", {"messages": user("Go."), "n": 120}),
+    ],
+)
+def test_no_way_of_asking_for_more_than_the_budget_gets_past_it(front, route, body):
+    response = front.http.post(route, json=body, headers=key("sly"))
+    assert response.status_code == 429 and "never fit" in response.text
+
+
+def test_a_length_past_all_reason_is_refused(front):
+    assert ask(front, "sly", max_tokens=1e308, n=2).status_code in (400, 429)
+
+
+def test_a_request_with_no_length_fits_a_small_budget_however_its_prompt_was_estimated(front):
+    assert front.post({"messages": user("q7z" * 10)}, headers=key("tight")).status_code == 200
+
+
 def test_a_caller_who_leaves_frees_the_slot_and_what_was_not_used(front):
     body = {"prompt": PROMPT, "max_tokens": 240, "n": 4, "stream": True, "ignore_eos": True}
     front.executor.pause = 0.05
@@ -165,6 +191,11 @@ def test_every_route_needs_a_key_of_the_right_role(front):
     assert keyless == {"/health", "/ready", "/ping", "/load", "/version", "/openapi.json", "/dashboard"}
 
 
+def test_a_line_break_after_a_path_opens_no_route(front):
+    assert [front.http.get("/metrics%0A", headers=headers).status_code for headers in (key("c"), {})] == [404] * 2
+    assert front.http.post("/v1/load_lora_adapter%0A", json={}, headers=key("c")).status_code == 404
+
+
 def test_a_client_cannot_pass_for_a_gateway(front):
     terms = {"x-octavo-terms": '{"version": 1, "id": "0000000000000000", "tenant": "a"}'}
     response = front.http.get("/v1/usage", headers=key("d") | terms)
@@ -203,3 +234,27 @@ def test_the_file_is_read_again_and_a_broken_edit_changes_nothing(tiny_llama, tm
         assert known() == ["old", "hashed"] and file_is_sound()
     assert f"{path}, line 4: weight must be a number" in caplog.text
     assert "sk-" not in caplog.text
+
+
+def test_reading_the_file_holds_up_no_running_request(tmp_path, monkeypatch):
+    reading, done, read = threading.Event(), threading.Event(), tenants.read_entries
+
+    def slowly(*arguments):
+        reading.set()
+        done.wait()
+        return read(*arguments)
+
+    path = tenants_file(tmp_path, old={})
+    with Foreign() as replica, gateway(replica, tenants=path) as front, ThreadPoolExecutor(1) as pool:
+        replica.gate.clear()
+        call = pool.submit(ask, front, "old")
+        eventually(lambda: replica.open)
+        monkeypatch.setattr(tenants, "read_entries", slowly)
+        tenants_file(tmp_path, new={})
+        eventually(reading.is_set)
+        replica.gate.set()
+        try:
+            assert call.result(20).status_code == 200
+        finally:
+            done.set()
+        assert [ask(front, name).status_code for name in ("old", "new")] == [401, 200]

@@ -45,6 +45,8 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
             headers = dict(reversed(scope["headers"]))
+            if self._tenants.from_file:
+                await self._tenants.refresh()
             try:
                 tenant = scope[_TENANT] = self._identify(route_path(scope), headers)
                 if (terms := headers.get(wire.TERMS_HEADER.encode())) and self._is_replica:
@@ -55,9 +57,9 @@ class Guard:
         await self._app(scope, receive, send)
 
     def _identify(self, path: str, headers: dict[bytes, bytes]) -> Tenant:
+        if path.endswith("\n"):  # older versions of Starlette would route it as if it had none
+            raise HttpError(404, "the path ends in a line break: remove that")
         tenants = self._tenants
-        if tenants.from_file:
-            tenants.refresh()
         scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
         keys = filter(None, (bearer if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key")))
         tenant, roles = next(filter(None, map(tenants.find, keys)), None), roles_for(path, tenants)

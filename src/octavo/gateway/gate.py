@@ -37,6 +37,7 @@ class _Held:
     turn: Turn | None = None
     timer: asyncio.TimerHandle | None = None
     top_up: asyncio.Task[None] | None = None
+    recount: asyncio.Task[Balance] | None = None
 
 
 class Gate:
@@ -117,8 +118,12 @@ class Gate:
         """Correct an estimate of the prompt. Raises if the budget does not cover the difference."""
         held, tenant, more = self.tickets[ticket], ticket.tenant, prompt_tokens - ticket.prompt_tokens
         ticket.prompt_tokens = prompt_tokens
-        if more and held.reserved is not None and tenant.tokens_per_minute:
-            balance = await asyncio.shield(self._reserve_more(ticket, held, more))
+        if more and held.reserved is not None and (budget := tenant.tokens_per_minute):
+            if ticket.demand and ticket.allowance < math.inf:  # a first reserve that filled the bucket makes room
+                spare = max(0, min(held.reserved + more - budget, int(ticket.allowance) - ticket.demand.choices))
+                ticket.allowance, more = ticket.allowance - spare, more - spare
+            held.recount = asyncio.create_task(self._reserve_more(ticket, held, more))
+            balance = await asyncio.shield(held.recount)
             if balance.short:
                 raise refusal_for(tenant, held.reserved + more, balance._replace(tokens=balance.tokens + held.reserved))
             ticket.headers |= limit_headers(tenant, balance)
@@ -148,8 +153,8 @@ class Gate:
         self.queued_tokens -= held.queued_tokens
         usage = self._count(ticket)
         try:
-            if held.top_up:
-                await held.top_up
+            for charging in filter(None, (held.recount, held.top_up)):
+                await charging
             if held.reserved is not None:
                 owed = usage.prompt_tokens + usage.completion_tokens - held.reserved
                 await self.budgets.charge(tenant, Charge(ticket.id, owed, usage.requests - 1, -1, forced=True))
@@ -164,7 +169,7 @@ class Gate:
         tenant, output = ticket.tenant, (demand.max_tokens or 0) * demand.choices
         budget = tenant.tokens_per_minute
         if budget and demand.open_ended and demand.max_tokens != 0:
-            modest = max(1, min(FIRST_RESERVE * demand.choices, budget - demand.prompt_tokens))
+            modest = max(demand.choices, min(FIRST_RESERVE * demand.choices, budget - demand.prompt_tokens))
             if not 0 < output <= modest:
                 output = ticket.allowance = modest
         tokens = demand.prompt_tokens + output
@@ -214,7 +219,7 @@ class Gate:
     async def _watch_tenants(self) -> None:
         while self.tenants.from_file:
             await asyncio.sleep(_RELOAD_SECONDS)
-            self.tenants.refresh()
+            await self.tenants.refresh()
 
 
 def _tell(listeners: list[Callable[[Ticket], None]], ticket: Ticket) -> None:

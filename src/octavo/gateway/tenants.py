@@ -1,5 +1,6 @@
 """Who is calling: tenants, their keys, and the file that they come from."""
 
+import asyncio
 import hashlib
 import hmac
 import logging
@@ -53,6 +54,7 @@ class Tenants:
         self.need_keys = bool(settings.tenants or settings.api_key)
         self.problem: str | None = None  # with the file as it is now, while its earlier settings stay in force
         self._stamp = self._file_stamp()
+        self._reading = asyncio.Lock()
         self._adopt()
 
     def find(self, key: bytes) -> Tenant | None:
@@ -61,10 +63,15 @@ class Tenants:
         known, tenant = self._by_key.get(self._blinded(digest), (bytes(32), None))
         return tenant if hmac.compare_digest(digest, known) else None
 
-    def refresh(self) -> None:
-        if (stamp := self._file_stamp()) == self._stamp:
-            return
-        self._stamp = stamp
+    async def refresh(self) -> None:
+        """New requests wait for a changed file. Running ones must not, and a long file is slow to read."""
+        if self._file_stamp() != self._stamp:
+            async with self._reading:
+                if (stamp := self._file_stamp()) != self._stamp:
+                    await asyncio.to_thread(self._read_again)
+                    self._stamp = stamp
+
+    def _read_again(self) -> None:
         try:
             self._adopt()
         except StartupError as error:
