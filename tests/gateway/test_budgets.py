@@ -10,10 +10,13 @@ from contextlib import contextmanager
 
 import pytest
 
+from octavo.core.server_settings import FrontSettings
 from octavo.gateway.budgets import Budgets, Charge
+from octavo.gateway.gate import Gate
 from octavo.gateway.pools import Pool, PoolSettings
 from octavo.gateway.shared_budgets import SharedBudgets
 from octavo.gateway.tenants import Tenant
+from octavo.gateway.ticket import Demand, Ticket
 from tests.api.helpers import eventually
 from tests.gateway.helpers import ADMIN, Foreign, gateway, key, tenants_file
 
@@ -102,6 +105,47 @@ def test_gateways_share_budgets_and_limit_alone_while_redis_is_down(tmp_path, ca
         alone = [ask(one, "rare") for _ in range(2)]
     assert [response.status_code for response in alone] == [200, 429], "it remembers the two that it let through"
     assert alone[0].headers["x-octavo-budgets"] == "local" and "limits each tenant on its own" in caplog.text
+
+
+@needs_redis
+def test_a_slot_that_is_given_back_while_redis_is_away_is_free_once_it_returns(tmp_path):
+    tenant = Tenant("a", max_concurrent=1)
+
+    async def run(url):
+        budgets = SharedBudgets(url)
+        await budgets.charge(tenant, Charge("first", 0, 1, 1))
+        budgets.shared = False
+        await budgets.charge(tenant, Charge("first", 0, 0, -1, forced=True))
+        upkeep = asyncio.create_task(budgets.maintain())
+        while not budgets.shared:
+            await asyncio.sleep(0.01)
+        assert (await budgets.charge(tenant, Charge("second", 0, 1, 1))).short is None
+        upkeep.cancel()
+        await asyncio.wait([upkeep])
+
+    with redis_at(tmp_path) as url:
+        asyncio.run(run(url))
+
+
+def test_a_caller_who_leaves_while_its_prompt_is_recounted_pays_no_more_than_the_prompt():
+    class Slow(Budgets):
+        async def charge(self, tenant, charge):
+            await asyncio.sleep(0)
+            return await super().charge(tenant, charge)
+
+    async def run():
+        gate, ticket = Gate(FrontSettings()), Ticket(Tenant("a", tokens_per_minute=1000), "/v1/completions")
+        gate.budgets = Slow(lambda: 0.0)
+        gate.open(ticket)
+        await gate.admit(ticket, Demand(100, 100, 1, 50, False))
+        attempt = asyncio.create_task(gate.recount(ticket, 400))
+        await asyncio.sleep(0)
+        attempt.cancel()
+        ticket.outcome = "disconnected"
+        await gate.close(ticket)
+        assert (await gate.budgets.charge(ticket.tenant, Charge(""))).tokens == 600
+
+    asyncio.run(run())
 
 
 def test_a_pools_queue_is_shared_by_weight_and_survives_those_who_leave():

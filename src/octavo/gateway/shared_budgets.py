@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict
 from typing import Any
@@ -20,6 +21,7 @@ FORMAT_VERSION = 1
 _PATIENCE_SECONDS = 1.0
 _RENEWAL_SECONDS = 1.0
 _LEASE_SECONDS = 15  # after which the slots of a server that has died are free again
+_MOST_FREED = 4096  # that are passed on when Redis returns; any others end with their leases
 
 # `Budgets.charge`, on Redis's own clock. A slot is a member of a sorted set, scored by the end of its lease.
 _CHARGE = """
@@ -66,6 +68,7 @@ class SharedBudgets(Budgets):
         self._redis = Redis(connection_pool=pool)
         self._script = self._redis.register_script(_CHARGE)
         self._slots: dict[str, Tenant] = {}  # by ticket: those whose leases this server renews
+        self._freed: deque[tuple[str, Tenant]] = deque(maxlen=_MOST_FREED)  # slots given back while Redis was away
 
     async def charge(self, tenant: Tenant, charge: Charge) -> Balance:
         if charge.slots < 0:
@@ -79,6 +82,8 @@ class SharedBudgets(Budgets):
                 await super().charge(tenant, charge._replace(forced=True))
         else:
             balance = await super().charge(tenant, charge)
+            if charge.slots < 0 and tenant.max_concurrent:
+                self._freed.append((charge.ticket, tenant))
         if charge.slots > 0 and tenant.max_concurrent and not balance.short:
             self._slots[charge.ticket] = tenant
         return balance
@@ -112,6 +117,9 @@ class SharedBudgets(Budgets):
         renewals.set(f"octavo:{FORMAT_VERSION}:seen", seconds, ex=_LEASE_SECONDS)  # a read-only Redis is of no use
         for ticket, tenant in self._slots.items():
             renewals.zadd(_key(tenant, "slots"), {ticket: seconds + _LEASE_SECONDS}, xx=bool(self.shared))
+        while self._freed:
+            ticket, tenant = self._freed.pop()
+            renewals.zrem(_key(tenant, "slots"), ticket)
         await renewals.execute()
         return True
 
