@@ -220,8 +220,14 @@ FULL = {
         "tools": [{"type": "function", **TOOLS[1]["function"]}],
         "tool_choice": {"type": "function", "name": "ring_bell"},
         "text": {"format": {"type": "json_schema", "name": "x", "schema": {"type": "null"}}},
-        "instructions": "x", "metadata": {"a": "b"}, "reasoning": {"effort": "low"}, "max_output_tokens": 1,
-        "logit_bias": {"5": 1}, "stop_token_ids": [5], "previous_response_id": "", "stream": False,
+        "instructions": "x",
+        "metadata": {"a": "b"},
+        "reasoning": {"effort": "low"},
+        "max_output_tokens": 1,
+        "logit_bias": {"5": 1},
+        "stop_token_ids": [5],
+        "previous_response_id": "",
+        "stream": False,
     },
     "/v1/messages": {
         "messages": [
@@ -232,14 +238,19 @@ FULL = {
         "tools": [{"name": "ring_bell", "description": "x", "input_schema": {"type": "object"}}],
         "tool_choice": {"type": "tool", "name": "ring_bell"},
         "system": [{"type": "text", "text": "x"}],
-        "thinking": {"type": "enabled", "budget_tokens": 4}, "stop_sequences": ["x"], "max_tokens": 1,
+        "thinking": {"type": "enabled", "budget_tokens": 4},
+        "stop_sequences": ["x"],
+        "max_tokens": 1,
     },
     "/api/chat": {
         "messages": [
             {"role": "assistant", "thinking": "x", "tool_calls": [{"id": "a", "function": CALL}]},
             {"role": "tool", "content": "x", "tool_name": "ring_bell"},
         ],
-        "tools": TOOLS[1:], "think": True, "keep_alive": "5m", "options": {"num_predict": 1, "repeat_last_n": 0},
+        "tools": TOOLS[1:],
+        "think": True,
+        "keep_alive": "5m",
+        "options": {"num_predict": 1, "repeat_last_n": 0},
     },
     "/api/generate": {"prompt": "x", "system": "x", "context": [5], "format": "json", "options": {"num_predict": 1}},
     "/generate": {

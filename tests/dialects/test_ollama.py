@@ -11,8 +11,9 @@ from octavo.api.catalog import Entry
 from octavo.api.ollama.messages import read_messages
 from octavo.api.ollama.options import seconds_of
 from octavo.core.errors import InvalidRequestError
-from tests.api.helpers import serving, user
+from tests.api.helpers import eventually, serving, user
 from tests.dialects.speakers import OLLAMA, chatml
+from tests.several.test_server import several
 from tests.support.encoders import write_pooling_model
 from tests.support.tiny import CONTEXT, VOCABULARY
 from tests.text.families import TOOLS, conversation
@@ -57,7 +58,7 @@ def test_timings_are_those_of_the_engines_steps(server, client):
     finally:
         server.executor.pause = 0
     assert answer.prompt_eval_duration >= 0.03e9 and answer.eval_duration > 0
-    parts = answer.load_duration + answer.prompt_eval_duration + answer.eval_duration
+    parts = answer.prompt_eval_duration + answer.eval_duration
     assert parts <= answer.total_duration <= (time.monotonic() - began) * 1e9
 
 
@@ -104,6 +105,21 @@ def test_an_empty_request_only_loads_or_unloads(server, client):
         assert client.generate("tiny").done_reason == client.chat("tiny", keep_alive=-1).done_reason == "load"
         assert [chunk.done_reason for chunk in client.generate("tiny", keep_alive=0, stream=True)] == ["unload"]
     assert ([call.args for call in keep_for.call_args_list], server.executor.steps) == ([(math.inf,), (0,)], steps)
+
+
+def test_of_several_models_only_those_in_use_are_loaded_and_for_as_long_as_asked(tiny_llama, tiny_qwen2):
+    with several({"a": tiny_llama, "b": tiny_qwen2}) as server, OLLAMA.client(server) as client:
+
+        def expiry():
+            return next((each.expires_at.timestamp() for each in client.ps().models if each.model == "b"), None)
+
+        assert [each.model for each in client.list().models] == ["a", "b"]
+        assert (client.show("b").details.family, expiry()) == ("qwen2", None)
+        began = time.time()
+        assert client.generate("b:latest", "x", options=GREEDY, keep_alive="1h").load_duration > 0
+        eventually(lambda: began + 3599 < expiry() < time.time() + 3601)
+        client.generate("b", keep_alive=0)
+        eventually(lambda: expiry() is None)
 
 
 def test_keep_alive_takes_seconds_and_gos_durations():
