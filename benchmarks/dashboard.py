@@ -15,6 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import aiohttp
+import numpy as np
 import yaml
 from PIL import Image
 from playwright.async_api import async_playwright
@@ -32,7 +33,7 @@ SYSTEM = (
     "If a question is about an order, ask for its number first. If it is about a book, suggest one more to read. "
 )
 TOPICS = ("tides", "bread", "chess", "glaciers", "paper", "bees", "railways", "violins", "comets", "tea", "maps")
-QUESTION = "In two sentences, why is the sky blue?"
+QUESTION = "In one sentence, what does a web server do?"
 
 
 async def load(url: str, users: int, seconds: float) -> None:
@@ -59,9 +60,8 @@ async def load(url: str, users: int, seconds: float) -> None:
         await asyncio.gather(*(use(http, user) for user in range(users)))
 
 
-async def photograph(url: str, seconds: int, theme: str) -> Image.Image:
-    """The browser starts late and draws only at the end, since it competes with the server for the processor."""
-    await asyncio.sleep(seconds)
+async def photograph(url: str, users: int, seconds: int, theme: str) -> bytes:
+    """The browser starts before the load, which it would disturb."""
     async with async_playwright() as playwright:
         browser = await playwright.chromium.launch(executable_path=shutil.which("chromium"))
         size = {"width": 1440, "height": 900}
@@ -74,7 +74,25 @@ async def photograph(url: str, seconds: int, theme: str) -> Image.Image:
         await page.press("#message", "Enter")
         await page.wait_for_selector("#chat small:not(:empty)")
         await page.locator("#message").blur()
-        return Image.open(io.BytesIO(await page.screenshot(full_page=True)))
+        loading = asyncio.create_task(load(url, users, seconds))
+        if (await asyncio.wait([loading], timeout=seconds))[0]:
+            loading.result()
+        picture = await page.screenshot(full_page=True)
+        loading.cancel()
+        await asyncio.wait([loading])
+        return picture
+
+
+def in_few_colours(png: bytes) -> Image.Image:
+    """Keeps the 256 commonest exactly. Pillow's own palettes tint the flat areas."""
+    pixels = np.asarray(Image.open(io.BytesIO(png)).convert("RGB"), np.int32)
+    packed, places, counts = np.unique(pixels @ [1 << 16, 1 << 8, 1], return_inverse=True, return_counts=True)
+    colours = packed[:, None] >> [16, 8, 0] & 255
+    palette = colours[np.argsort(-counts)[:256]]
+    nearest = np.array([((palette - colour) ** 2).sum(axis=1).argmin() for colour in colours], np.uint8)
+    image = Image.fromarray(nearest[places].reshape(pixels.shape[:2]))
+    image.putpalette(palette.astype(np.uint8).tobytes())
+    return image
 
 
 async def until_ready(url: str, server: subprocess.Popen[bytes], log: Path) -> None:
@@ -103,19 +121,15 @@ async def main() -> None:
     with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as output:
         (tenants := Path(folder, "tenants.yaml")).write_text(yaml.safe_dump({"tenants": TENANTS}))
         flags += ["--tenants", str(tenants), "--host", "127.0.0.1", "--port", str(port)]
-        command = [sys.executable, "-m", "octavo", "serve", options.model, *flags]
+        pool = ["--num-gpu-blocks-override", str(max(16 * options.users, 64))]  # so small that its use can be seen
+        command = [sys.executable, "-m", "octavo", "serve", options.model, *pool, *flags]
         with subprocess.Popen(command, stdout=output, stderr=output) as server:
             try:
                 await until_ready(url, server, log)
-                loading = asyncio.create_task(load(url, options.users, options.seconds))
-                picture = await photograph(url, options.seconds, options.theme)
-                loading.cancel()
-                await asyncio.wait([loading])
+                picture = await photograph(url, options.users, options.seconds, options.theme)
             finally:
                 server.terminate()
-    picture.convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE).save(
-        options.output, optimize=True
-    )
+    in_few_colours(picture).save(options.output, optimize=True)
     print(f"{options.output}: {options.output.stat().st_size // 1000} KB")
 
 

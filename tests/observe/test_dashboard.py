@@ -82,6 +82,8 @@ def test_a_replica_without_metrics_is_shown_from_its_requests():
         running.chunks(prompt="A name", max_tokens=5)
         eventually(lambda: any(data(running)["series"]["output"]))
         series = data(running)["series"]
+        other.healthy = False
+        eventually(lambda: data(running)["verdict"]["text"].startswith("Replicas are down: 1 of 1."))
     assert (max(series["output"]), max(series["input"])) == (5 / 10, 7 / 10)
     assert any(series["gap_p95"]) and set(series["kv"]) == {None}
 

@@ -92,9 +92,12 @@ def _situation(front: Front, engines: Engines, sampler: Sampler, table: Table, l
         unready = None
     except FORESEEN as error:
         unready = str(error)
+    states = [row["state"] for row in engines.rows()]
     return Situation(
         gateway=not engines.are_own,
         unready=unready,
+        replicas=len(states),
+        replicas_down=states.count("down"),
         silent_seconds=sampler.silent_seconds,
         first_token=one(lately.percentile("first_token", 0.95)),
         gap=one(lately.percentile("gap", 0.95)),

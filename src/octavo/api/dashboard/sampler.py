@@ -38,7 +38,7 @@ class Sampler:
         self.levels: Reading = {}  # as of the latest sample
         self.by_engine: dict[str, Reading] = {}  # levels, and the output a second
         self.target_gap = DEFAULT_TARGET_GAP
-        self.silent_seconds = 0.0  # for which requests have been open while no token was read or written
+        self.silent_seconds = 0.0  # for which requests have been open while engines reported no work
         self._gate, self._engines = gate, engines
         self._readings: dict[str, Reading] = {}
         self._counts: Reading = defaultdict(float)  # of the tickets that have closed since the latest sample
@@ -120,7 +120,7 @@ class Sampler:
         self.target_gap = max(targets, default=self.target_gap)
         gaps = self._take_gaps()
         progress = gaps or figures["busy"] or figures["output"] or figures["finished"]
-        self.silent_seconds = 0 if progress or not self._gate.load else self.silent_seconds + seconds
+        self.silent_seconds = self.silent_seconds + seconds if grown and self._gate.load and not progress else 0
         self.history.add(ticks, figures, {"first_token": self._take_first_tokens(), "gap": gaps})
 
     def _growth(self, readings: dict[str, Reading]) -> dict[str, Reading]:

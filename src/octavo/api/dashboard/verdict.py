@@ -32,6 +32,8 @@ class Situation:
 
     gateway: bool = False
     unready: str | None = None
+    replicas: int = 0
+    replicas_down: int = 0
     silent_seconds: float = 0
     first_token: float = float("nan")  # p95
     gap: float = float("nan")  # p95
@@ -67,6 +69,8 @@ def judge(now: Situation) -> Verdict:
 def _faults(now: Situation) -> Iterator[str]:
     if now.unready:
         yield f"Not taking requests: {now.unready}."
+    if now.replicas_down:
+        yield f"Replicas are down: {now.replicas_down} of {now.replicas}. The log and `/admin/replicas` say why."
     if now.silent_seconds >= _SILENT_SECONDS:
         yield (
             f"No step has ended for {now.silent_seconds:.0f} s. If a long prompt is the cause, lower "

@@ -20,7 +20,10 @@ export const TILES = {
   "First token, p95": ({ now, targets }) => against(now.first_token_p95, targets.first_token),
   "Token gap, p95": ({ now, targets }) => against(now.gap_p95, targets.gap),
   "Running": ({ now }) => ({ value: whole(now.running ?? 0), note: `${whole(now.waiting ?? 0)} waiting` }),
-  "KV cache in use": ({ now }) => ({ value: percent(now.kv), note: `${percent(now.hit_rate)} prefix hits` }),
+  "KV cache in use": ({ now }) => ({
+    value: percent(now.kv),
+    note: now.hit_rate == null ? "no recent prompts" : `${percent(now.hit_rate)} prefix hits`,
+  }),
   "Device busy": (report) => ({ value: percent(report.now.utilization), note: memoryNote(report) }),
 };
 

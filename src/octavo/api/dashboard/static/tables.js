@@ -6,7 +6,9 @@ import { bytes, count, percent, whole } from "./units.js";
 function fill(table, columns, rows, empty) {
   const head = html("tr", "", ...Object.keys(columns).map((title) => html("th", "", title)));
   const body = rows.map((row) => html("tr", "", ...Object.values(columns).map((cell) => html("td", "", cell(row)))));
-  if (!rows.length) body.push(html("tr", "", html("td", "muted", empty)));
+  if (!rows.length) {
+    body.push(html("tr", "", Object.assign(html("td", "muted", empty), { colSpan: head.cells.length })));
+  }
   table.replaceChildren(html("thead", "", head), html("tbody", "", ...body));
 }
 

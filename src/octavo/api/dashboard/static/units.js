@@ -7,7 +7,7 @@ const rough = (value) => (value < 10 ? Number(value.toPrecision(2)) : Math.round
 
 export const count = orDash((value) => (value < 1000 ? `${rough(value)}` : compact.format(value)));
 export const whole = orDash((value) => (value < 1e5 ? Math.round(value).toLocaleString("en") : compact.format(value)));
-export const percent = orDash((value) => `${rough(Math.round(value * 1000) / 10)}%`);
+export const percent = orDash((value) => (value && value < 0.001 ? "<0.1%" : `${rough(value * 100)}%`));
 export const duration = orDash((value) => {
   if (!value) return "0";
   return value < 0.9995 ? `${rough(value * 1000)} ms` : `${rough(value)} s`;
