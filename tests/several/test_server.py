@@ -1,6 +1,7 @@
 """Several models behind a real socket."""
 
 import json
+import logging
 import os
 import shutil
 import socket
@@ -131,6 +132,18 @@ def test_the_least_recently_used_model_goes_and_keeps_its_counters(pair, alone):
         assert [server.count("unloads_total", name) for name in "abc"] == [1, 1, 1]
         tokens = [server.metric("vllm:generation_tokens_total", f'model_name="{name}"') for name in "abc"]
         assert tokens == [24, 16, 8]
+
+
+def test_the_log_line_names_its_model_only_among_others(pair, caplog):
+    def beginnings():
+        return [line.partition("Avg prompt")[0] for line in caplog.messages if "Avg prompt" in line]
+
+    caplog.set_level(logging.INFO, "octavo.observe")
+    with several(pair) as server:
+        server.text("b")
+    with serving(pair["a"]) as server:
+        server.answer(**GREEDY)
+    assert list(dict.fromkeys(beginnings())) == ["b: Engine 000: ", "Engine 000: "]
 
 
 def test_first_requests_share_one_load_while_other_models_answer(pair, alone):

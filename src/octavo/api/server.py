@@ -111,7 +111,8 @@ def put_to_work(bridge: LoopBridge, intake: Intake, metrics: Metrics, entry: Ent
     device, capacity, usage = engine.executor.device, engine.executor.capacity, engine.executor.usage
     engine.listeners += [metrics, *(observe(entry) for observe in service.catalog.observers)]
     if not settings.disable_log_stats:
-        engine.listeners.append(LogLine(device, settings.log_stats_interval))
+        name = entry.names[0] if len(service.catalog.entries) > 1 else None
+        engine.listeners.append(LogLine(device, settings.log_stats_interval, name))
     return ServedModel(intake, bridge.dispatcher, device, bridge.check_health, metrics, capacity, usage)
 
 

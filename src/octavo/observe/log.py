@@ -15,7 +15,8 @@ _RECENT_LOOKUPS = 1000
 class LogLine:
     """Logs at most once an interval: while work goes on, and when it ends. Rates are over the busy time."""
 
-    def __init__(self, device: Device, interval: float = 10.0) -> None:
+    def __init__(self, device: Device, interval: float = 10.0, model: str | None = None) -> None:
+        self._prefix = f"{model}: " if model else ""
         self._device = "CPU" if device.kind == "cpu" else "GPU"
         self._interval = interval
         self._lookups: deque[tuple[int, int]] = deque(maxlen=_RECENT_LOOKUPS)  # tokens found, tokens looked up
@@ -33,7 +34,7 @@ class LogLine:
             self._lookups.append((stats.cached_tokens, stats.queried_tokens))
         ended = self._busy_at is None and stats.ended - self._logged >= self._interval
         if self._seconds >= self._interval or (ended and self._seconds > 0 and self._prompt + self._generated):
-            logger.info("%s", self._line(stats))
+            logger.info("%s%s", self._prefix, self._line(stats))
             self._logged = stats.ended
             self._reset()
 
