@@ -12,6 +12,8 @@ from octavo.core.errors import EngineError, StartupError
 from octavo.engine.allotment import Claim, allot
 from octavo.engine.timeshare import Timeshare
 from tests.api.helpers import PATIENCE, eventually
+from tests.engine.fake import request
+from tests.engine.test_runner import Harness
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -59,6 +61,20 @@ def test_threads_get_equal_time_whatever_the_length_of_their_steps():
     assert timeshare.contenders == 0
 
 
+def test_an_engine_that_waits_for_its_turn_is_not_stuck():
+    harness, timeshare = Harness(stall_seconds=0), Timeshare()
+    harness.runner.timeshare = timeshare
+    timeshare.take()
+    try:
+        harness.runner.add(request("a", 5, 1))
+        eventually(lambda: timeshare.contenders == 2)
+        assert harness.runner.healthy
+    finally:
+        timeshare.leave()
+    assert harness.outcomes(1)["a"].reason == "length"
+    harness.runner.close()
+
+
 class FakeLoader:
     broken = False
 
@@ -97,7 +113,7 @@ def resident(shares, budget, rng):
 def test_random_requests_all_end_within_the_budget_and_never_lose_their_model(seed):
     rng, outcomes = random.Random(seed), Counter()
 
-    async def request(entry, held):
+    async def use(entry, held):
         model = await entry.acquire()
         try:
             if rng.random() < 0.1:
@@ -110,7 +126,7 @@ def test_random_requests_all_end_within_the_budget_and_never_lose_their_model(se
 
     async def client(entries, held):
         for _ in range(25):
-            task = asyncio.create_task(request(rng.choice(entries), held))
+            task = asyncio.create_task(use(rng.choice(entries), held))
             if rng.random() < 0.3:
                 for _ in range(rng.randint(0, 10)):
                     await asyncio.sleep(0)

@@ -120,14 +120,20 @@ class EngineRunner:
                 self._guarded(command)
             if closing:
                 self._guarded(self.engine.close)
-            # Outside the step, so that the wait for a turn is not taken for the step's cost.
             if self.timeshare and self.engine.busy and not closing:
-                self.timeshare.take()
+                self._await_turn(self.timeshare)
             self._guarded(self._step)
             if self.timeshare and (closing or not self.engine.busy):
                 self.timeshare.leave()
             self._step_began = None
         self._stalls.close()
+
+    def _await_turn(self, timeshare: Timeshare) -> None:
+        """The wait may last another model's whole load, and is neither a step's cost nor a stall."""
+        self._step_began = None
+        timeshare.take()
+        self._step_began = time.monotonic()
+        self._stalls.stir()
 
     def _step(self) -> None:
         events = self.engine.step()
