@@ -31,13 +31,22 @@ DIALECT = Dialect(
             summary="Turn texts into vectors",
             body=pooling.EmbeddingsBody,
             prepare=pooling.embeddings,
+            writes=False,
         ),
         *(
-            Generating(path=path, summary="Score pairs of texts", body=pooling.ScoreBody, prepare=pooling.score)
+            Generating(
+                path=path, summary="Score pairs of texts", body=pooling.ScoreBody, prepare=pooling.score, writes=False
+            )
             for path in ("/score", "/v1/score")
         ),
         *(
-            Generating(path=path, summary="Order documents by a query", body=pooling.RerankBody, prepare=pooling.rerank)
+            Generating(
+                path=path,
+                summary="Order documents by a query",
+                body=pooling.RerankBody,
+                prepare=pooling.rerank,
+                writes=False,
+            )
             for path in ("/rerank", "/v1/rerank", "/v2/rerank")
         ),
         Plain(path="/v1/models", summary="List the served names", handle=list_models),
