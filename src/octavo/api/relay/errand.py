@@ -58,7 +58,6 @@ class Errand:
     steps: list[bytes] = field(default_factory=list)
 
     replica: Replica | None = None
-    _unread: int = 0  # prompt tokens
     _carried: int = 0  # its part of the replica's outstanding tokens
     _heard: float | None = None
 
@@ -69,8 +68,8 @@ class Errand:
             ticket.replica = replica.url
             ticket.output_tokens *= self.written  # or else it starts again
             replica.requests += 1
-            self._unread = max(0, ticket.prompt_tokens - cached_tokens) + ticket.output_tokens
-            self._carry(self._unread + self._unwritten())
+            unread = max(0, ticket.prompt_tokens - cached_tokens) + ticket.output_tokens
+            self._carry(unread + self._unwritten())
 
     def note_output(self, tokens: int) -> None:
         """More tokens have arrived."""
