@@ -8,13 +8,13 @@ import socket
 import tempfile
 import time
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 from octavo.cluster.launch import Launch
 from octavo.core.errors import OctavoError
 from octavo.core.server_settings import ServerSettings
 from octavo.core.settings import EngineSettings
+from octavo.executors.parallel.on_ray import free_room_of
 from octavo.executors.ray_cluster import connect_ray
 
 logger = logging.getLogger(__name__)
@@ -53,9 +53,9 @@ def threads_that_fit(cpus_by_node: list[int], processes: int) -> int:
 
 class Actor:
     def __init__(self, ray: Any, handle: Any, launch: Launch, wanted: str) -> None:
-        self._ray, self._handle, self._name = ray, handle, f"octavo-replica-{secrets.token_hex(8)}"
+        self._ray, self._handle, self._worker = ray, handle, handle.worker.remote()
         self._address = handle.choose_address.remote()
-        self._serving = handle.serve.remote(launch, self._name, os.getcwd())
+        self._serving = handle.serve.remote(launch, os.getcwd())
         self._shortage = f"Ray has not found {wanted} free: add nodes, or lower --data-parallel-size or --threads"
         self._index, self._began, self._warned = launch.index, time.monotonic(), False
 
@@ -79,10 +79,10 @@ class Actor:
             return f"Ray has lost it ({' '.join(str(error).split())})"
 
     def end(self) -> None:
-        """Ray would keep the room of its ranks until this process ends, and its successor needs that."""
         self._ray.kill(self._handle)
-        with contextlib.suppress(ValueError):  # it has no ranks
-            self._ray.util.remove_placement_group(self._ray.util.get_placement_group(self._name))
+        if self._is_done(self._worker):
+            with contextlib.suppress(self._ray.exceptions.RayError):  # it never ran
+                free_room_of(self._ray.get(self._worker))  # which its successor needs
 
     def _is_done(self, call: Any) -> bool:
         return bool(self._ray.wait([call], timeout=0)[0])
@@ -91,6 +91,9 @@ class Actor:
 class _Server:
     """Runs on the node."""
 
+    def worker(self) -> str:
+        return str(connect_ray().get_runtime_context().get_worker_id())
+
     def choose_address(self) -> tuple[str, int]:
         host = os.environ.get("VLLM_HOST_IP", "").strip() or connect_ray().util.get_node_ip_address()
         self._reserved = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
@@ -98,9 +101,7 @@ class _Server:
         self._reserved.bind((host, 0))
         return host, self._reserved.getsockname()[1]
 
-    def serve(self, launch: Launch, name: str, folder: str) -> str | None:
-        util = connect_ray().util  # Ray does not show who made a placement group, so that of the ranks gets a name
-        util.placement_group = partial(util.placement_group, name=name)
+    def serve(self, launch: Launch, folder: str) -> str | None:
         with contextlib.suppress(OSError):
             os.chdir(folder)  # so that relative paths mean the same, on a node that has it
         host, port = self._reserved.getsockname()[:2]

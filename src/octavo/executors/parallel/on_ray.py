@@ -2,8 +2,10 @@
 
 import logging
 import os
+import secrets
 import time
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -39,7 +41,9 @@ class RayCrew:
         self._room = {"GPU": 1.0} if settings.device == "cuda" else {"CPU": float(self._threads)}
         on_this_node = {f"node:{self._nodes[self._here]['NodeManagerAddress']}": 0.001}
         first = on_this_node if self._given else self._room | on_this_node
-        self._group = ray.util.placement_group([first] + [self._room] * (settings.tensor_parallel_size - 1), "PACK")
+        bundles = [first] + [self._room] * (settings.tensor_parallel_size - 1)
+        name = f"octavo-{context.get_worker_id()}-{secrets.token_hex(4)}"  # Ray does not show who made a group
+        self._group = ray.util.placement_group(bundles, "PACK", name)
 
     def start(self, master: tuple[str, int]) -> Seat:
         """Start the other ranks, and give rank 0's seat."""
@@ -107,6 +111,15 @@ class RayCrew:
         place = self._ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(self._group, bundle)
         room = {"num_cpus": self._room.get("CPU", 0), "num_gpus": self._room.get("GPU", 0)}
         return self._ray.remote(function).options(scheduling_strategy=place, max_retries=0, **room).remote(*arguments)
+
+
+def free_room_of(worker: str) -> None:
+    """When rank 0 was in a worker that has ended, Ray keeps the ranks' room for as long as the job lasts."""
+    util = connect_ray().util
+    for group in util.placement_group_table().values():
+        if group["name"].startswith(f"octavo-{worker}-"):
+            with suppress(ValueError):  # it is removed already
+                util.remove_placement_group(util.get_placement_group(group["name"]))
 
 
 def _first_gpu() -> object:
