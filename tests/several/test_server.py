@@ -26,6 +26,7 @@ from octavo.core.server_settings import ServerSettings
 from octavo.core.settings import EngineSettings
 from octavo.executors import open_executor
 from tests.api.helpers import PATIENCE, GatedExecutor, Running, eventually, serving
+from tests.gateway.helpers import tenants_file
 from tests.observe.test_promtool import is_forced_by_vllm
 
 GREEDY = {"prompt": "The name of a", "max_tokens": 8, "temperature": 0, "ignore_eos": True}
@@ -195,9 +196,39 @@ def test_timeouts_end_the_wait_for_a_load(pair, settings, status, word):
         assert server.catalog.entries[0].users == 0
 
 
-@pytest.mark.parametrize("route", ["/v1/completions", "/tokenize"])
-def test_a_client_that_leaves_and_a_shutdown_end_the_wait_for_a_load(pair, route):
-    body = json.dumps({"model": "a", "prompt": "Hello"})
+def test_no_model_is_loaded_for_a_request_that_is_refused_or_runs_nothing(pair, tmp_path):
+    tenants = tenants_file(
+        tmp_path, poor={"tokens_per_minute": 50, "max_concurrent": 1}, slow={"requests_per_minute": 1}
+    )
+    with several(pair, room=1, tenants=tenants) as server:
+
+        def ask(route, tenant="poor", **body):
+            return server.http.post(route, json={"model": "b"} | body, headers={"authorization": f"Bearer sk-{tenant}"})
+
+        assert ask("/v1/completions", "slow", model="a", **GREEDY).status_code == 200
+        assert ask("/v1/completions", "slow", **GREEDY).status_code == 429
+        assert ask("/v1/completions", prompt="a", max_tokens=50).status_code == 429
+        assert ask("/v1/completions", prompt="a", temperature=-1).status_code == 400
+        assert (
+            ask("/detokenize", tokens=ask("/tokenize", prompt="A name").json()["tokens"]).json()["prompt"] == "A name"
+        )
+        assert ask("/api/generate", keep_alive="0s").json()["done_reason"] == "unload"
+        assert (server.loaded(), len(server.loads.executors)) == ("a", 1)
+        assert ask("/v1/completions", prompt="a", max_tokens=49).status_code == 200
+
+
+def test_requests_that_wait_for_a_load_take_room_in_the_queue(pair):
+    with several(pair, max_num_queued_reqs=3) as server, ThreadPoolExecutor(1) as pool:
+        server.loads.gate.clear()
+        first = pool.submit(server.post, {"n": 2, "prompt": "a"})
+        eventually(lambda: server.count("requests_waiting", "a") == 1)
+        assert "the queue is full" in server.post({"model": "b", "n": 2, "prompt": "a"}).text
+        server.loads.gate.set()
+        assert first.result().status_code == server.post({"n": 3, "prompt": "a"}).status_code == 200
+
+
+def test_a_client_that_leaves_and_a_shutdown_end_the_wait_for_a_load(pair):
+    route, body = "/v1/completions", json.dumps({"model": "a", "prompt": "Hello"})
     with several(pair) as server, ThreadPoolExecutor(1) as pool:
         server.loads.gate.clear()
         with socket.create_connection(("127.0.0.1", urlsplit(server.url).port)) as client:

@@ -1,28 +1,41 @@
 """A request's body, once its model has been found."""
 
-import asyncio
-import math
-import time
 from collections.abc import Mapping
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import msgspec
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from octavo.api.bodies import convert, unread_names
 from octavo.api.catalog import Entry, ServedModel
-from octavo.api.passage import watch_for_disconnect
 from octavo.api.service import Service
 from octavo.core.adapter import Adapter
 from octavo.core.errors import InvalidRequestError
+from octavo.core.request import Request
+from octavo.engine.dispatch import Dispatcher
 from octavo.engine.intake import Intake
-from octavo.gateway.refusal import expired, too_late
 from octavo.gateway.ticket import Ticket
 
 _Body = TypeVar("_Body", bound=msgspec.Struct)
-_receive: ContextVar[Receive | None] = ContextVar("receive", default=None)
+
+
+class _NotLoaded:
+    """Stands for a model and its engine, in a call that has nothing to run."""
+
+    def __init__(self) -> None:
+        self.dispatcher = Dispatcher(self)
+
+    def add(self, *requests: Request) -> None:
+        assert not requests
+
+    def abort(self, *_: object, **__: object) -> None:
+        pass
+
+    def check_health(self) -> None:
+        pass
+
+
+_NOT_LOADED = _NotLoaded()
 
 
 @dataclass(slots=True)
@@ -33,13 +46,10 @@ class Call:
     size: int  # of the body, in bytes
     created: int  # in Unix time
     entry: Entry
-    model: ServedModel
+    intake: Intake
     adapter: Adapter | None
-    load_seconds: float  # that it waited for the model
-
-    @property
-    def intake(self) -> Intake:
-        return self.model.intake
+    model: ServedModel | _NotLoaded = _NOT_LOADED
+    load_seconds: float = 0.0  # that it waited for the model
 
     @property
     def name(self) -> str:
@@ -64,54 +74,14 @@ class Call:
         self.service.gate.require_room(choices)
 
 
-async def open_call(service: Service, ticket: Ticket, size: int, created: int) -> Call:
-    """The model stays loaded until `call.entry.release()`."""
+def open_call(service: Service, ticket: Ticket, size: int, created: int) -> Call:
+    """Loads no model."""
     name = ticket.fields.get("model")
     if name is not None and not isinstance(name, str):
         raise InvalidRequestError("model is not valid: it must be a string", "model")
-    entry, clock = service.catalog.find(name), asyncio.get_running_loop().time
-    began = clock()
-    model = await (entry.acquire() if entry.at_hand else _wait_for(entry, service, ticket))
-    try:
-        adapter = service.catalog.adapter(entry, name)
-    except BaseException:
-        entry.release()
-        raise
-    call = Call(service, ticket, ticket.fields, size, created, entry, model, adapter, clock() - began)
+    entry = service.catalog.find(name)
+    call = Call(
+        service, ticket, ticket.fields, size, created, entry, entry.intake, service.catalog.adapter(entry, name)
+    )
     ticket.model = call.name
     return call
-
-
-async def _wait_for(entry: Entry, service: Service, ticket: Ticket) -> ServedModel:
-    """The wait for a load counts as time in the queue, and ends with whatever ends the request."""
-    ticket.check()
-    ticket.model, limits, receive = entry.names[0], service.gate.limits, _receive.get()
-    start_by = min(ticket.start_by, ticket.arrival + (limits.queue_timeout or math.inf))
-    deadline = min(start_by, ticket.first_token_by, ticket.arrival + (limits.target_ttft_ms / 1000 or math.inf))
-    loading = asyncio.create_task(entry.acquire())
-    watcher = watch_for_disconnect(receive, ticket) if receive else None
-    ticket.on_interrupt = loading.cancel
-    try:
-        await asyncio.wait([loading], timeout=None if deadline == math.inf else max(0, deadline - time.monotonic()))
-        ticket.check()
-        if not loading.done():
-            raise expired() if deadline == start_by else too_late()
-    except BaseException:
-        if not loading.cancel() and not loading.cancelled() and not loading.exception():
-            entry.release()
-        raise
-    finally:
-        ticket.detach()
-        if watcher:
-            watcher.cancel()
-    return loading.result()
-
-
-def noting_disconnects(app: ASGIApp) -> ASGIApp:
-    """Lets a request that waits for its model hear of its client's leaving."""
-
-    async def answer(scope: Scope, receive: Receive, send: Send) -> None:
-        _receive.set(receive)
-        await app(scope, receive, send)
-
-    return answer

@@ -38,7 +38,7 @@ class Entry:
         self.loaded: ServedModel | None = None
         self.expires: float | None = None  # in Unix time, if it is to be unloaded once idle until then
         self._description: Description | None = None
-        self._adapters: Adapters | None = None
+        self._intake: Intake | None = None
 
     @property
     def at_hand(self) -> bool:
@@ -46,13 +46,18 @@ class Entry:
         return True
 
     @property
-    def adapters(self) -> Adapters:
-        """They stay while the model is unloaded."""
-        return self.loaded.intake.adapters if self.loaded else self._adapters or Adapters()
+    def intake(self) -> Intake:
+        """It stays while the model is unloaded. Raises EngineError while the server starts."""
+        return self._intake or self.ready().intake
 
-    def know(self, description: Description, adapters: Adapters) -> None:
+    @property
+    def adapters(self) -> Adapters:
+        intake = self.loaded.intake if self.loaded else self._intake
+        return intake.adapters if intake else Adapters()
+
+    def know(self, description: Description, intake: Intake) -> None:
         """For a model that is not always loaded."""
-        self._description, self._adapters = description, adapters
+        self._description, self._intake = description, intake
 
     def describe(self) -> Description:
         """Never loads the model. Raises EngineError while the server starts. Safe to call from any thread."""

@@ -17,6 +17,7 @@ from octavo.api.dialect import JSON, Asking, Dialect, Endpoint, Generating, Plai
 from octavo.api.errors import FORESEEN, HttpError
 from octavo.api.framing import Frames
 from octavo.api.lengths import CAP_HEADER, cap_length
+from octavo.api.loading import with_model
 from octavo.api.passage import Stream, note_failure, passage, ticket_for, watch_for_disconnect
 from octavo.api.preparing import bind, demand_of, prepare
 from octavo.api.running import Running
@@ -51,11 +52,8 @@ async def _ask(service: Service, dialect: Dialect, endpoint: Asking, request: Re
         await read_body(request, service.settings.max_body_bytes, dialect.needs_json_type),
     )
     ticket.fields = await read_fields(body)
-    call = await open_call(service, ticket, len(body), int(time.time()))
-    try:
-        return Response(await asyncio.to_thread(lambda: msgspec.json.encode(endpoint.answer(call))), media_type=JSON)
-    finally:
-        call.entry.release()
+    call = open_call(service, ticket, len(body), int(time.time()))
+    return Response(await asyncio.to_thread(lambda: msgspec.json.encode(endpoint.answer(call))), media_type=JSON)
 
 
 async def _generate(
@@ -69,15 +67,14 @@ async def _generate(
         ticket.fields = await read_fields(body)
         if (cap := service.gate.cap_for(ticket)) and cap_length(ticket.fields, ticket.route, cap):
             ticket.headers[CAP_HEADER] = str(cap)
-        call = await open_call(service, ticket, len(body), terms.created if terms else int(time.time()))
+        call = open_call(service, ticket, len(body), terms.created if terms else int(time.time()))
         watcher = watch_for_disconnect(receive, ticket)
         try:
-            reply = await prepare(call, dialect, endpoint, request.headers, history)
-            exchange = _Exchange(call, dialect, reply, terms, scope, send)
-            last = await exchange.run()
+            async with with_model(call, partial(prepare, call, dialect, endpoint, request.headers, history)) as reply:
+                exchange = _Exchange(call, dialect, reply, terms, scope, send)
+                last = await exchange.run()
         finally:
             watcher.cancel()
-            call.entry.release()
     if exchange.stream:
         await exchange.stream.end(last)
     else:

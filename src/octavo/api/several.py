@@ -11,7 +11,6 @@ from prometheus_client.core import Metric
 from starlette.types import ASGIApp
 
 from octavo.api.app import create_app
-from octavo.api.call import noting_disconnects
 from octavo.api.catalog import Catalog, ServedModel
 from octavo.api.exchange import local_app
 from octavo.api.host import Host, with_defaults
@@ -47,7 +46,7 @@ class SharedServer(Host):
         service = self._service = Service(self.catalog, self._settings)
         app = create_app(service, partial(local_app, service), watch(service))
         threading.Thread(target=self._survey, name="octavo-loader", daemon=True).start()
-        return service, noting_disconnects(app)
+        return service, app
 
     def _survey(self) -> None:
         try:
@@ -82,7 +81,7 @@ class _Loader:
         self.share, self.check, self.unload = model.share, model.reopen, model.unload
         # The backend is confined by a share of its own, but people know the one that they gave.
         entry.settings = replace(model.settings, gpu_memory_utilization=entry.settings.gpu_memory_utilization)
-        entry.know(model.description, model.intake.adapters)
+        entry.know(model.description, model.intake)
         self.metrics = Metrics(entry.names[0], entry.settings, model, among_others=True)
 
     @property
@@ -95,7 +94,7 @@ class _Loader:
         if self._closed:  # meanwhile
             model.close()
         bridge.loop = self._loop
-        self._entry.know(model.description, model.intake.adapters)
+        self._entry.know(model.description, model.intake)
         return put_to_work(bridge, model.intake, self.metrics, self._entry, self._service)
 
     def close(self) -> None:
