@@ -40,7 +40,8 @@ def create_app(front: Front, app_for: Callable[[Dialect, Endpoint], ASGIApp], mo
     @cache
     def description() -> bytes:
         endpoints = [*(endpoint for _, endpoint in spoken), *own]
-        return msgspec.json.encode(openapi.document(endpoints, lambda path: bool(roles_for(path, front.gate.tenants))))
+        described = openapi.document(endpoints, shapes, lambda path: bool(roles_for(path, front.gate.tenants)))
+        return msgspec.json.encode(described)
 
     async def describe(front: Front, request: Request) -> Response:
         return Response(description(), media_type=JSON)

@@ -1,6 +1,6 @@
 """The OpenAPI document. Paths and methods come from the endpoints, and bodies from the types that parse them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import msgspec
@@ -8,20 +8,13 @@ from starlette.routing import compile_path
 
 from octavo import __version__
 from octavo.api.dialect import JSON, Endpoint
+from octavo.api.errors import ErrorShape, HttpError
 
 
-class Problem(msgspec.Struct):
-    message: str
-    type: str
-    param: str | None
-    code: int
-
-
-class Error(msgspec.Struct):
-    error: Problem
-
-
-def document(endpoints: Iterable[Endpoint], needs_key: Callable[[str], bool]) -> dict[str, Any]:
+def document(
+    endpoints: Iterable[Endpoint], shapes: Mapping[str, ErrorShape], needs_key: Callable[[str], bool]
+) -> dict[str, Any]:
+    """`shapes` has that of each path's errors."""
     components: dict[str, Any] = {}
 
     def content(kinds: dict[str, Any]) -> dict[str, Any]:
@@ -29,9 +22,10 @@ def document(endpoints: Iterable[Endpoint], needs_key: Callable[[str], bool]) ->
         components.update(named)
         return {"content": {media: {"schema": schema} for media, schema in zip(kinds, schemas, strict=True)}}
 
-    failure = {"description": "A refusal or a failure"} | content({JSON: Error})
     paths: dict[str, dict[str, Any]] = {}
     for endpoint in endpoints:
+        error = _schema_of(shapes[endpoint.path](HttpError(400, "")))
+        failure = {"description": "A refusal or a failure", "content": {JSON: {"schema": error}}}
         responses = {"200": {"description": "Success"} | content(endpoint.answers), "default": failure}
         operation: dict[str, Any] = {"summary": endpoint.summary, "responses": responses}
         _, path, parameters = compile_path(endpoint.path)
@@ -49,3 +43,11 @@ def document(endpoints: Iterable[Endpoint], needs_key: Callable[[str], bool]) ->
         "paths": paths,
         "components": {"schemas": components, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
     }
+
+
+def _schema_of(error: object) -> dict[str, Any]:
+    """Read off an example, so that it cannot differ from what a dialect writes. The example names no field."""
+    if isinstance(error, dict):
+        properties = {name: _schema_of(value) for name, value in error.items()}
+        return {"type": "object", "properties": properties, "required": list(properties)}
+    return {"type": ["string", "null"] if error is None else "integer" if isinstance(error, int) else "string"}
