@@ -37,7 +37,8 @@ def read_yaml(path: str, read: Callable[[Any, list[yaml.Node]], _Content]) -> _C
         raise StartupError(f"{path}, line {line} is not valid YAML ({problem}{within}): mend it") from None
     except StartupError:
         raise
-    except (ValueError, TypeError, RecursionError) as error:
+    # PyYAML checks neither the size of an escape, nor that a value fits its tag, as in `!!bool maybe`.
+    except (ValueError, TypeError, RecursionError, OverflowError, LookupError, AttributeError) as error:
         raise StartupError(f"{path} holds a value that JSON cannot ({error}): mend it") from None
 
 
