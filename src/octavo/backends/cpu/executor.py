@@ -1,24 +1,19 @@
 """Loads a program onto the CPU, and runs its steps."""
 
-import math
-import os
 from dataclasses import dataclass
 
 import numpy as np
 
-from octavo.backends.capacity import fit_capacity, step_limits
+from octavo.backends.capacity import fit_capacity
 from octavo.backends.cpu import _native, platform, weight_cache
 from octavo.backends.cpu.adapters import AdapterPacker
-from octavo.backends.cpu.arena import Arena
-from octavo.backends.cpu.fusion import fuse
 from octavo.backends.cpu.joins import Joins
-from octavo.backends.cpu.lowering import KVPool, Lowering, assign_buffers, layer_page_bytes
+from octavo.backends.cpu.lowering import KVPool, Lowering
 from octavo.backends.cpu.machines import machine_for
+from octavo.backends.cpu.needs import RUNTIME_BYTES, instruction_set, lay_out
 from octavo.backends.cpu.packing import pack
-from octavo.backends.cpu.precision import choose_precision
 from octavo.backends.cpu.sampler import sample
-from octavo.backends.groups import cache_groups
-from octavo.backends.program import Embed, Program
+from octavo.backends.program import Program
 from octavo.backends.ranks import Ranks
 from octavo.backends.slots import AdapterSlots
 from octavo.checkpoints.tensors import WeightSource
@@ -26,9 +21,6 @@ from octavo.core.errors import EngineError, StartupError
 from octavo.core.executor import Capacity, Device
 from octavo.core.settings import EngineSettings
 from octavo.core.step import Draws, Floats, Samples, StepPlan
-
-_INTERPRETER_BYTES = 256 << 20  # Python, the tokenizer and the server
-_LEAST_IDLE_BYTES = 2 * 10**9
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,19 +75,11 @@ class CpuExecutor:
 def load(
     program: Program, weights: WeightSource, settings: EngineSettings, model_context: int, ranks: Ranks | None = None
 ) -> CpuExecutor:
-    isa, threads = _instruction_set(), settings.threads or platform.usable_cores()
-    machine, ops = machine_for(isa, threads), fuse(program)
-    precision = choose_precision(settings, program, ops, weights)
-    arena = Arena(machine, ops, precision)
-    # Past a few hundred rows a step is no faster for each row, unless many threads have to share them.
-    rows = min(max(512, 64 * threads), 2048)
-    limits = step_limits(settings, model_context, sequences=256, rows=rows, pooling=program.pooling)
-    buffers = assign_buffers(ops, limits.rows, limits.logit_rows)
-
-    memory = platform.usable_memory()
-    work_space = sum({id(buffer): buffer.nbytes for buffer in buffers.values()}.values())
-    tables = sum(math.prod(op.table.shape) for op in ops if isinstance(op, Embed))
-    fixed = arena.memory.nbytes + tables * (4 if weights.dtype == "float32" else 2) + work_space + _INTERPRETER_BYTES
+    isa, threads = instruction_set(), settings.threads or platform.usable_cores()
+    machine, memory = machine_for(isa, threads), platform.usable_memory()
+    layout = lay_out(machine, program, weights, settings, model_context, memory)
+    ops, precision, arena, groups, needs = layout.ops, layout.precision, layout.arena, layout.groups, layout.needs
+    fixed = needs.weights + needs.work_space + RUNTIME_BYTES
     allowed = int(memory * settings.gpu_memory_utilization)
     if fixed >= allowed:
         raise StartupError(
@@ -103,16 +87,14 @@ def load(
             f"{memory / 1e9:.1f} GB here is {allowed / 1e9:.1f} GB: use --quantization int4, a smaller model, or a "
             "higher --gpu-memory-utilization"
         )
-    groups = cache_groups(program, settings.max_model_len or model_context)
-    layer_bytes = layer_page_bytes(machine, program.attentions[0], precision.cache, settings.block_size)
     capacity = fit_capacity(
         settings,
         model_context,
-        limits,
-        page_bytes=layer_bytes * groups.depth,
-        windows=groups.windows,
+        needs.limits,
+        page_bytes=needs.page_bytes,
+        windows=needs.windows,
         free_bytes=allowed - fixed,
-        idle_bytes=max(_LEAST_IDLE_BYTES, memory // 10),
+        idle_bytes=needs.idle_bytes,
     )
 
     # Unquantized weights pack as fast as they would be read.
@@ -126,22 +108,12 @@ def load(
             label = f"{weights.name}\n{precision.description.partition(',')[0]}, {isa}"
             weight_cache.write_entry(entry, arena.memory, threads, label, settings.weight_cache_size)
 
-    places = [_native.allocate(capacity.pages * layer_bytes) for _ in range(groups.depth)]
+    places = [_native.allocate(capacity.pages * needs.page_bytes // groups.depth) for _ in range(groups.depth)]
     pool = KVPool(precision.cache, capacity.page_size, capacity.pages, groups, places)
-    lowering = Lowering(machine, weights, arena, pool, buffers, joins)
+    lowering = Lowering(machine, weights, arena, pool, layout.buffers, joins)
     native = lowering.lower(ops)
     packer = AdapterPacker(native, lowering, ops if capacity.adapters else (), exact=settings.dtype != "auto")
     slots = AdapterSlots(capacity.adapters, packer.load)
     name = f"{isa}, {threads} thread{'s' * (threads > 1)}, {memory / 1e9:.1f} GB"
-    loaded = _Loaded(machine, native, slots, buffers[program.tail[-1].out], program.width, joins)
+    loaded = _Loaded(machine, native, slots, layout.buffers[program.tail[-1].out], program.width, joins)
     return CpuExecutor(loaded, capacity, Device("cpu", name, precision.description, batch_invariant=True))
-
-
-def _instruction_set() -> str:
-    usable = _native.instruction_sets()
-    asked = os.environ.get("OCTAVO_ISA", "").strip().lower() or usable[0]
-    if asked not in usable:
-        raise StartupError(
-            f"OCTAVO_ISA is {asked!r}, but this processor runs only {', '.join(usable)}: choose or unset"
-        )
-    return asked

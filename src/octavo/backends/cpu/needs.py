@@ -1,39 +1,85 @@
-"""What a model would take on CPU. The backend's own arena and buffers are laid out, which costs only address space."""
+"""What a model takes on CPU: the one account that the loader, the catalog and `octavo plan` all read."""
 
 import math
+import os
+from dataclasses import dataclass
 
 from octavo.backends.capacity import Needs, step_limits
 from octavo.backends.cpu import _native, platform
 from octavo.backends.cpu.arena import Arena
-from octavo.backends.cpu.executor import _INTERPRETER_BYTES, _LEAST_IDLE_BYTES, _instruction_set
-from octavo.backends.cpu.fusion import fuse
+from octavo.backends.cpu.fusion import FusedOp, fuse
 from octavo.backends.cpu.lowering import assign_buffers, layer_page_bytes
-from octavo.backends.cpu.precision import choose_precision
-from octavo.backends.groups import cache_groups
-from octavo.backends.program import Embed, Program
+from octavo.backends.cpu.precision import Precision, choose_precision
+from octavo.backends.groups import CacheGroups, cache_groups
+from octavo.backends.program import Embed, Program, Value
 from octavo.checkpoints.tensors import WeightSource
+from octavo.core.errors import StartupError
 from octavo.core.settings import EngineSettings
+from octavo.core.step import Floats
+
+RUNTIME_BYTES = 256 << 20  # Python, the tokenizer and the server
+_LEAST_IDLE_BYTES = 2 * 10**9
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """The arena and the buffers are only address space until they are written to."""
+
+    ops: list[FusedOp]
+    precision: Precision
+    arena: Arena
+    buffers: dict[Value, Floats]
+    groups: CacheGroups
+    needs: Needs
 
 
 def memory() -> tuple[int, int, int]:
     """The device's memory, how much of it can be taken, and what the backend sets aside of any share."""
-    return platform.usable_memory(), platform.usable_memory(), _INTERPRETER_BYTES
+    return platform.usable_memory(), platform.usable_memory(), RUNTIME_BYTES
 
 
-def needs(program: Program, weights: WeightSource, settings: EngineSettings, model_context: int) -> Needs:
-    machine, ops = _native.Machine(_instruction_set(), 1), fuse(program)
+def needs(
+    program: Program, weights: WeightSource, settings: EngineSettings, model_context: int, memory: int | None = None
+) -> Needs:
+    """`memory` is that of another machine."""
+    machine = _native.Machine(instruction_set(), 1)
+    return lay_out(machine, program, weights, settings, model_context, memory or platform.usable_memory()).needs
+
+
+def lay_out(
+    machine: _native.Machine,
+    program: Program,
+    weights: WeightSource,
+    settings: EngineSettings,
+    model_context: int,
+    memory: int,
+) -> Layout:
+    ops = fuse(program)
     precision = choose_precision(settings, program, ops, weights)
+    arena = Arena(machine, ops, precision)
+    # Past a few hundred rows a step is no faster for each row, unless many threads have to share them.
     rows = min(max(512, 64 * (settings.threads or platform.usable_cores())), 2048)
     limits = step_limits(settings, model_context, sequences=256, rows=rows, pooling=program.pooling)
     buffers = assign_buffers(ops, limits.rows, limits.logit_rows)
     tables = sum(math.prod(op.table.shape) for op in ops if isinstance(op, Embed))
     groups = cache_groups(program, settings.max_model_len or model_context)
-    return Needs(
+    found = Needs(
         precision.description,
-        Arena(machine, ops, precision).memory.nbytes + tables * (4 if weights.dtype == "float32" else 2),
+        arena.memory.nbytes + tables * (4 if weights.dtype == "float32" else 2),
         sum({id(buffer): buffer.nbytes for buffer in buffers.values()}.values()),
         groups.depth * layer_page_bytes(machine, program.attentions[0], precision.cache, settings.block_size),
         groups.windows,
         limits,
-        max(_LEAST_IDLE_BYTES, platform.usable_memory() // 10),
+        max(_LEAST_IDLE_BYTES, memory // 10),
     )
+    return Layout(ops, precision, arena, buffers, groups, found)
+
+
+def instruction_set() -> str:
+    usable = _native.instruction_sets()
+    asked = os.environ.get("OCTAVO_ISA", "").strip().lower() or usable[0]
+    if asked not in usable:
+        raise StartupError(
+            f"OCTAVO_ISA is {asked!r}, but this processor runs only {', '.join(usable)}: choose or unset"
+        )
+    return asked

@@ -4,7 +4,7 @@ import logging
 
 import torch
 
-from octavo.backends.capacity import StepLimits, fit_capacity, step_limits
+from octavo.backends.capacity import StepLimits, fit_capacity
 from octavo.backends.cuda.adapters import Adapters
 from octavo.backends.cuda.executor import CudaExecutor, Runner
 from octavo.backends.cuda.gpu import Gpu, find_gpu, is_out_of_memory
@@ -12,11 +12,12 @@ from octavo.backends.cuda.graphs import buckets
 from octavo.backends.cuda.joins import Joins
 from octavo.backends.cuda.matrix import DENSE
 from octavo.backends.cuda.model import Model, Numerics
+from octavo.backends.cuda.needs import choose_limits, choose_numerics, describe_precision, takeable, unmeasured_bytes
 from octavo.backends.cuda.warmup import warm_up
 from octavo.backends.cuda.weights import Stack, bytes_needed, choose_bits, load_weights, stored_codings
 from octavo.backends.program import Program
 from octavo.backends.ranks import Ranks
-from octavo.checkpoints.codes import Coding, describe
+from octavo.checkpoints.codes import Coding
 from octavo.checkpoints.tensors import WeightSource
 from octavo.core.errors import StartupError
 from octavo.core.executor import Device
@@ -24,18 +25,7 @@ from octavo.core.settings import EngineSettings
 
 logger = logging.getLogger(__name__)
 
-_KV_FORMATS = {
-    "int8": "int8",
-    "int8_per_token_head": "int8",
-    "fp8": "e4m3",
-    "fp8_e4m3": "e4m3",
-    "fp8_per_token_head": "e4m3",
-    "fp8_e5m2": "e5m2",
-}
 _LEAST_GRAPH_ROWS = 512  # smaller steps would spend longer on launches than on work
-_SLACK = 64 << 20  # bytes, for what cuBLAS sets up in the thread that serves
-_HEADROOM = 256 << 20  # never taken, whatever the share: the driver loads cuBLAS's kernels as steps first need them
-_ROUNDING = 2 << 20  # what the allocator may add to a layer's pages
 
 
 def load(
@@ -54,16 +44,11 @@ def load_on(
 ) -> CudaExecutor:
     if gpu.real:
         logger.warning("This version of the CUDA backend has not yet run on a GPU; `make gpu-check` tests it")
-    numerics = _numerics(settings, weights)
-    large = gpu.memory >= 70 << 30 and "A100" not in gpu.name
-    rows = 16384 if gpu.memory >= 160 << 30 else 8192 if large else 2048
-    sequences = 1024 if large else 256
-    if ranks:  # all must warm up and capture steps of the same sizes
-        sequences, rows = ranks.least(sequences, rows)
-    limits = step_limits(settings, model_context, sequences=sequences, rows=rows, pooling=program.pooling)
+    numerics = choose_numerics(settings, weights)
+    limits = choose_limits(gpu, program, settings, model_context, ranks)
     torch.cuda.empty_cache()
     free = gpu.free_memory()
-    budget = min(int(settings.gpu_memory_utilization * gpu.memory), free - min(_HEADROOM, free // 32))
+    budget = min(int(settings.gpu_memory_utilization * gpu.memory), takeable(free))
     codings = {} if settings.quantization else stored_codings(program, weights)
     _check_weights_fit(gpu, program, codings, settings, numerics, budget)
     joins = Joins(gpu, program, ranks, numerics.invariant) if ranks else None
@@ -111,7 +96,7 @@ def _start(
         torch.cuda.empty_cache()
     if not gpu.interpreted:
         warm_up(runner)
-    peak = free - gpu.free_memory() + _SLACK + _ROUNDING * len(model.pool)
+    peak = free - gpu.free_memory() + unmeasured_bytes(len(model.pool))
     if peak + page_bytes > budget:
         raise StartupError(
             f"the weights ({bytes_needed(bits, numerics.dtype, codings) / 1e9:.2f} GB) and the work space take "
@@ -136,25 +121,8 @@ def _start(
         warm_up(runner)  # takes the work space back, before another process can
         torch.cuda.synchronize(gpu.device)
     return CudaExecutor(
-        runner, capacity, Device("cuda", gpu.name, _precision(settings, numerics, codings), numerics.invariant)
+        runner, capacity, Device("cuda", gpu.name, describe_precision(settings, numerics, codings), numerics.invariant)
     )
-
-
-def _numerics(settings: EngineSettings, weights: WeightSource) -> Numerics:
-    name = {"auto": weights.dtype, "half": "float16", "float": "float32"}.get(settings.dtype, settings.dtype)
-    if settings.kv_cache_dtype not in ("auto", name, *_KV_FORMATS):
-        raise StartupError(
-            f"on a GPU, a 16-bit KV cache has the model's type, which is {name}: "
-            f"add --dtype {settings.kv_cache_dtype}, or leave --kv-cache-dtype at auto"
-        )
-    return Numerics(getattr(torch, name), _KV_FORMATS.get(settings.kv_cache_dtype, "plain"), settings.batch_invariant)
-
-
-def _precision(settings: EngineSettings, numerics: Numerics, codings: dict[Stack, Coding]) -> str:
-    name = str(numerics.dtype).removeprefix("torch.")
-    kv = {"plain": name, "int8": "int8"}.get(numerics.kv_format, f"fp8 {numerics.kv_format}")
-    weights = f"the checkpoint's {describe(codings.values())}" if codings else settings.quantization or name
-    return f"{weights} weights, {name} activations, {kv} KV"
 
 
 def _check_weights_fit(

@@ -1,46 +1,100 @@
-"""What a model would take of the card. The backend measures its work space as it starts, so that is an estimate."""
+"""What a model takes of a card: the one account that the loader, the catalog and `octavo plan` all read.
+
+The loader measures its work space as it starts, so the one here is an estimate.
+"""
 
 from dataclasses import replace
 
 import torch
 
-from octavo.backends.capacity import Needs, step_limits
-from octavo.backends.cuda.gpu import find_gpu
+from octavo.backends.capacity import Needs, StepLimits, step_limits
+from octavo.backends.cuda.gpu import Gpu, find_gpu
 from octavo.backends.cuda.kernels.pages import Pages
-from octavo.backends.cuda.loading import _HEADROOM, _ROUNDING, _SLACK, _numerics, _precision
-from octavo.backends.cuda.weights import bytes_needed, choose_bits, matrices_of, stored_codings
+from octavo.backends.cuda.model import Numerics
+from octavo.backends.cuda.weights import Stack, bytes_needed, choose_bits, matrices_of, stored_codings
 from octavo.backends.groups import cache_groups
 from octavo.backends.program import Experts, Op, Program
+from octavo.backends.ranks import Ranks
+from octavo.checkpoints.codes import Coding, describe
 from octavo.checkpoints.tensors import WeightSource
+from octavo.core.errors import StartupError
 from octavo.core.settings import EngineSettings
 
+_KV_FORMATS = {
+    "int8": "int8",
+    "int8_per_token_head": "int8",
+    "fp8": "e4m3",
+    "fp8_e4m3": "e4m3",
+    "fp8_per_token_head": "e4m3",
+    "fp8_e5m2": "e5m2",
+}
+_SLACK = 64 << 20  # bytes, for what cuBLAS sets up in the thread that serves
+_HEADROOM = 256 << 20  # never taken, whatever the share: the driver loads cuBLAS's kernels as steps first need them
+_ROUNDING = 2 << 20  # what the allocator may add to a layer's pages
 _LOGIT_COPIES = 3  # the head's output, its float32 form and the sampler's scratch
 
 
 def memory() -> tuple[int, int, int]:
     """The card's memory, how much of it can be taken now, and what the backend sets aside of any share."""
     gpu = find_gpu()
-    free = gpu.free_memory()
-    return gpu.memory, free - min(_HEADROOM, free // 32), 0
+    return gpu.memory, takeable(gpu.free_memory()), 0
 
 
-def needs(program: Program, weights: WeightSource, settings: EngineSettings, model_context: int) -> Needs:
-    gpu, numerics = replace(find_gpu(), device=torch.device("meta")), _numerics(settings, weights)
-    large = gpu.memory >= 70 << 30 and "A100" not in gpu.name
-    rows = 16384 if gpu.memory >= 160 << 30 else 8192 if large else 2048
-    limits = step_limits(settings, model_context, sequences=1024 if large else 256, rows=rows, pooling=program.pooling)
+def takeable(free: int) -> int:
+    return free - min(_HEADROOM, free // 32)
+
+
+def unmeasured_bytes(layers: int) -> int:
+    """What a rehearsal of the steps does not show, for a pool of so many layers."""
+    return _SLACK + _ROUNDING * layers
+
+
+def needs(
+    program: Program, weights: WeightSource, settings: EngineSettings, model_context: int, gpu: Gpu | None = None
+) -> Needs:
+    """`gpu` need not be here, since tensors are laid out on torch's meta device."""
+    gpu, numerics = replace(gpu or find_gpu(), device=torch.device("meta")), choose_numerics(settings, weights)
+    limits = choose_limits(gpu, program, settings, model_context)
     codings = {} if settings.quantization else stored_codings(program, weights)
     groups = cache_groups(program, settings.max_model_len or model_context)
     page = Pages.allocate(gpu, 1, settings.block_size, program.attentions[0].heads, numerics.kv_format, numerics.dtype)
     activations = limits.rows * max(map(_row_width, program.body[1:])) * numerics.dtype.itemsize
     return Needs(
-        _precision(settings, numerics, codings),
+        describe_precision(settings, numerics, codings),
         bytes_needed(choose_bits(program, settings.quantization), numerics.dtype, codings),
-        activations + limits.logit_rows * program.width * 4 * _LOGIT_COPIES + _SLACK + _ROUNDING * groups.depth,
+        activations + limits.logit_rows * program.width * 4 * _LOGIT_COPIES + unmeasured_bytes(groups.depth),
         page.nbytes * groups.depth,
         groups.windows,
         limits,
     )
+
+
+def choose_limits(
+    gpu: Gpu, program: Program, settings: EngineSettings, model_context: int, ranks: Ranks | None = None
+) -> StepLimits:
+    large = gpu.memory >= 70 << 30 and "A100" not in gpu.name
+    rows = 16384 if gpu.memory >= 160 << 30 else 8192 if large else 2048
+    sequences = 1024 if large else 256
+    if ranks:  # all must warm up and capture steps of the same sizes
+        sequences, rows = ranks.least(sequences, rows)
+    return step_limits(settings, model_context, sequences=sequences, rows=rows, pooling=program.pooling)
+
+
+def choose_numerics(settings: EngineSettings, weights: WeightSource) -> Numerics:
+    name = {"auto": weights.dtype, "half": "float16", "float": "float32"}.get(settings.dtype, settings.dtype)
+    if settings.kv_cache_dtype not in ("auto", name, *_KV_FORMATS):
+        raise StartupError(
+            f"on a GPU, a 16-bit KV cache has the model's type, which is {name}: "
+            f"add --dtype {settings.kv_cache_dtype}, or leave --kv-cache-dtype at auto"
+        )
+    return Numerics(getattr(torch, name), _KV_FORMATS.get(settings.kv_cache_dtype, "plain"), settings.batch_invariant)
+
+
+def describe_precision(settings: EngineSettings, numerics: Numerics, codings: dict[Stack, Coding]) -> str:
+    name = str(numerics.dtype).removeprefix("torch.")
+    kv = {"plain": name, "int8": "int8"}.get(numerics.kv_format, f"fp8 {numerics.kv_format}")
+    weights = f"the checkpoint's {describe(codings.values())}" if codings else settings.quantization or name
+    return f"{weights} weights, {name} activations, {kv} KV"
 
 
 def _row_width(op: Op) -> int:

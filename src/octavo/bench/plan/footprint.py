@@ -1,12 +1,18 @@
 """How a device's memory would be divided, and how many sequences that leaves room for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from importlib import import_module
 
-from octavo.backends.capacity import Needs, fit_capacity
+from octavo.backends.capacity import Needs
+from octavo.bench.plan.outline import Outline
 from octavo.core.errors import StartupError
 from octavo.core.executor import Capacity
 from octavo.core.settings import EngineSettings
+from octavo.engine.allotment import capacity_within
+from octavo.executors.variables import threads_of_each, with_cpu_variables
 from octavo.kv.prefix import first_needed
+
+_DRIVER_BYTES = 512 << 20  # the CUDA context, which the share of memory does not count
 
 
 @dataclass(frozen=True)
@@ -35,19 +41,36 @@ class Footprint:
         return (self.capacity.pages - whole) // self.pages_held(tokens) + 1 if tokens <= self.capacity.context else 0
 
 
-def fit(needs: Needs, settings: EngineSettings, context: int, allowed: int) -> Capacity:
+def cpu_footprint(outline: Outline, settings: EngineSettings, memory: int | None, sharers: int) -> Footprint:
+    """`memory` is that of another machine. `sharers` are the replicas and ranks that divide the machine."""
+    from octavo.backends.cpu import platform
+    from octavo.backends.cpu.needs import RUNTIME_BYTES, needs
+
+    threads = settings.threads or threads_of_each(sharers) or max(platform.usable_cores() // sharers, 1)
+    settings, memory = with_cpu_variables(replace(settings, threads=threads)), memory or platform.usable_memory()
+    found = needs(outline.program, outline.weights, settings, outline.config.context, memory)
+    allowed = int(memory * settings.gpu_memory_utilization / sharers)
+    capacity = _fit(found, settings, outline.config.context, allowed - RUNTIME_BYTES)
+    return Footprint(f"CPU, {threads} thread{'s' * (threads > 1)}", memory, found, RUNTIME_BYTES, capacity)
+
+
+def cuda_footprint(outline: Outline, settings: EngineSettings, card: tuple[str, int] | None) -> Footprint:
+    """`card` is the name and the memory of one that is not here."""
+    from octavo.backends.cuda.gpu import Gpu, find_gpu
+    from octavo.backends.cuda.needs import needs, takeable
+
+    name, memory = card or ((here := find_gpu()).name, here.memory)
+    gpu, context = Gpu(import_module("torch").device("meta"), name, 80, 1, memory), outline.config.context
+    found = needs(outline.program, outline.weights, settings, context, gpu)
+    allowed = min(int(settings.gpu_memory_utilization * memory), takeable(memory - _DRIVER_BYTES))
+    return Footprint(name, memory, found, 0, _fit(found, settings, context, allowed), exact=False)
+
+
+def _fit(needs: Needs, settings: EngineSettings, context: int, allowed: int) -> Capacity:
     if (free := allowed - needs.weights - needs.work_space) <= 0:
         raise StartupError(
             f"it does not fit: the weights need {needs.weights / 1e9:.2f} GB and the work space "
             f"{needs.work_space / 1e9:.2f} GB before any KV, but only {max(allowed, 0) / 1e9:.2f} GB can be used: try "
             "--quantization int4, --tensor-parallel-size over several devices, or a higher --gpu-memory-utilization"
         )
-    return fit_capacity(
-        settings,
-        context,
-        needs.limits,
-        page_bytes=needs.page_bytes,
-        free_bytes=free,
-        idle_bytes=needs.idle_bytes,
-        windows=needs.windows,
-    )
+    return capacity_within(needs, settings, context, free)

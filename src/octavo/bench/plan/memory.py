@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from octavo.backends.ranks import Shard
 from octavo.backends.sharding import shard_of, sizes_that_work
-from octavo.bench.plan.footprint import Footprint
+from octavo.bench.plan.footprint import Footprint, cpu_footprint, cuda_footprint
 from octavo.bench.plan.outline import Outline
 from octavo.core.errors import StartupError
 from octavo.core.settings import EngineSettings
@@ -49,11 +49,7 @@ def find_footprint(outline: Outline, settings: EngineSettings, hardware: Hardwar
         raise StartupError("--gpu and --device cpu name different devices: give one")
     outline, ranks, card = _largest_rank(outline, settings), settings.tensor_parallel_size, _card(hardware)
     if choose_device("cuda" if hardware.gpu else settings.device) == "cpu":
-        from octavo.bench.plan.cpu import cpu_footprint
-
         return cpu_footprint(outline, settings, hardware.memory, hardware.replicas * ranks // settings.nnodes)
-    from octavo.bench.plan.cuda import cuda_footprint
-
     return cuda_footprint(outline, settings, card)
 
 
