@@ -142,6 +142,12 @@ def test_tuning_on_real_servers(tiny_llama, tmp_path, monkeypatch, capsys, start
             assert probe.connect_ex(("127.0.0.1", port))
 
 
+def test_prompts_that_are_all_refused_end_the_tuning_at_once(tiny_llama, tmp_path, capsys, started):
+    flags = "--threads 1 --max-model-len 16 --input-len 24 --max-concurrency 2 --trial-seconds 1"
+    assert main(["tune", str(tiny_llama), str(tmp_path / "out.yaml"), *flags.split()]) == 1
+    assert "every request failed (400" in capsys.readouterr().err and len(started) == 1
+
+
 def test_a_server_that_cannot_start_gives_its_reason(tiny_llama):
     async def start():
         async with trial_server({"model": str(tiny_llama), "max_model_len": 99999}):
@@ -160,7 +166,8 @@ def test_a_file_is_not_replaced_unasked_and_a_bad_path_is_refused_first(tiny_lla
 
 def test_stopping_the_tuner_stops_its_server(tiny_llama, tmp_path):
     words = ["tune", tiny_llama, tmp_path / "out.yaml", "--request-rate", "0.01", *SMALL_LOAD.split()]
-    with subprocess.Popen([*OCTAVO, *words], stdout=subprocess.DEVNULL) as tuner:
+    background = ["sh", "-c", 'trap "" INT; exec "$@"', "sh"]  # a script's `&` leaves SIGINT ignored
+    with subprocess.Popen([*background, *OCTAVO, *words], stdout=subprocess.DEVNULL) as tuner:
         children = Path(f"/proc/{tuner.pid}/task/{tuner.pid}/children")
         while not (servers := children.read_text().split()):
             with pytest.raises(subprocess.TimeoutExpired):

@@ -100,6 +100,8 @@ class TuneSettings:
 
 
 def run_tune(given: Given) -> None:
+    import asyncio
+
     import uvloop
 
     from octavo.bench.load.files import write_file
@@ -122,11 +124,16 @@ def run_tune(given: Given) -> None:
         trial_prompts=settings.num_prompts,
         say=partial(print, flush=True),
     )
-    before = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # so a trial's server ends
+
+    async def tune_until_terminated() -> str:
+        tuning = asyncio.create_task(tuner.tune())
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, tuning.cancel)  # so that a trial's server ends
+        return await tuning
+
     try:
-        write_file(out, uvloop.run(tuner.tune()))
-    finally:
-        signal.signal(signal.SIGTERM, before)
+        write_file(out, uvloop.run(tune_until_terminated()))
+    except asyncio.CancelledError:
+        raise KeyboardInterrupt from None
     print(f"Wrote {out}. Serve with: octavo serve --config {out}")
 
 

@@ -67,8 +67,7 @@ class Tuner:
         self.say(f"Each trial sends {count:,} prompts; the targets are {self.targets}.")
         self.say(f"{'tokens/s':>9}{'first token':>14}{'gap':>12}{'failed':>8}  settings")
         defaults = await self._measure({}, prompts)
-        if not defaults.stage.completed:
-            raise OctavoError(f"every request failed ({next(iter(defaults.stage.failures))}): check the prompt flags")
+        _require_answers(defaults.stage)
         best = await search(defaults, space, self.targets, lambda choices: self._attempt(choices, prompts))
 
         winner, defaults = await self._confirm(best.choices, count)
@@ -130,6 +129,7 @@ class Tuner:
         self.say("Timing one round of the connections.")
         async with trial_server(self._given, self.engine.hf_token) as endpoint:
             one_round = await run_load(endpoint, self._source.take(connections), replace(load, num_warmups=0))
+        _require_answers(Stage.of(one_round, load, self.targets.percentile))
         return min(connections * max(math.ceil(self.trial_seconds / one_round.duration), 2), MOST_PROMPTS)
 
     async def _attempt(self, choices: Choices, prompts: Sequence[Prompt], seed: int = 0) -> Trial | None:
@@ -158,6 +158,11 @@ class Tuner:
             lines.append("The search's best did not hold up on new prompts." if had_rival else "Nothing beat them.")
         verdict = "meets" if winner.stage.meets(self.targets) else "misses"
         return [*lines, f"At that load, this {verdict} the targets: {self.targets}."]
+
+
+def _require_answers(stage: Stage) -> None:
+    if not stage.completed:
+        raise OctavoError(f"every request failed ({next(iter(stage.failures))}): check the prompt flags")
 
 
 def _hard_rate(sweep: Sweep) -> float:
