@@ -9,6 +9,7 @@ import pytest
 from octavo.bench import load
 from octavo.bench.load import Record, Result, Sweep, Targets
 from octavo.bench.load.arrivals import schedule
+from octavo.bench.load.scrape import Scrape
 from octavo.core.errors import OctavoError, StartupError
 
 TOKENS = 11
@@ -30,13 +31,15 @@ def simulate(count, settings, slots, first, gap, fails_above=10_000):
 
 @pytest.fixture
 def sweep(monkeypatch):
-    def run(targets=None, stop_after=1000, most=512, steps=5, **server):
+    def run(targets=None, stop_after=1000, most=512, steps=5, dies_after=1000, scrapes=(), **server):
         sent = []
 
         async def run_load(endpoint, prompts, settings, **_):
             sent.append([prompt.content for prompt in prompts])
             result = simulate(len(prompts), settings, **server)
-            result.interrupted = len(sent) > stop_after
+            if len(sent) > dies_after:
+                result = Result([Record(error="cannot connect") for _ in prompts], 0, 1)
+            result.interrupted, result.scrapes = len(sent) > stop_after, list(scrapes)
             return result
 
         monkeypatch.setattr("octavo.bench.load.sweep.run_load", run_load)
@@ -88,6 +91,18 @@ def test_a_knee_out_of_reach_is_not_claimed(sweep):
 def test_an_interrupted_sweep_keeps_its_stages(sweep):
     found = sweep(slots=8, first=0.1, gap=0.04, stop_after=3)
     assert found.interrupted and len(found.stages) == 2 and found.max_rate is found.knee is None
+
+
+def test_a_server_that_dies_ends_the_sweep(sweep):
+    found = sweep(slots=8, first=0.1, gap=0.04, dies_after=3)
+    assert [bool(stage.failed) for stage in found.stages] == [False, False, True]
+    assert "stopped answering" in found.warnings[0] and not found.interrupted
+
+
+@pytest.mark.parametrize(("hits", "warned"), [(0, False), (90, True)])
+def test_prompts_that_an_earlier_run_left_in_the_cache_are_noticed(sweep, hits, warned):
+    scrapes = Scrape(0, {"queries": 0, "hits": 0}), Scrape(1, {"queries": 100, "hits": hits})
+    assert any("--seed" in line for line in sweep(slots=1, first=0.1, gap=0.04, scrapes=scrapes).warnings) == warned
 
 
 def test_a_server_that_refuses_everything_is_an_error(monkeypatch):

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from octavo.bench.load.connection import discover
 from octavo.bench.load.prompts import PromptSource
+from octavo.bench.load.records import Prompt
 from octavo.bench.load.result import Result
 from octavo.bench.load.run import run_load
 from octavo.bench.load.stages import Stage, Sweep
@@ -40,11 +41,17 @@ async def run_sweep(
     except _Stopped:
         sweep.interrupted = True
         sweep.warnings.append("The sweep was interrupted, so the server may do more than it shows.")
+    except _Unanswered:
+        sweep.warnings.append("The server stopped answering, which ended the sweep: see its log, and sweep again.")
     sweep.warnings += source.warnings
     return sweep
 
 
 class _Stopped(Exception):
+    pass
+
+
+class _Unanswered(Exception):
     pass
 
 
@@ -63,11 +70,13 @@ class _Search:
 
     async def raise_connections(self) -> None:
         sweep, most = self._sweep, self._settings.max_concurrency
-        warm_up = await self._run(LoadSettings(max_concurrency=1), 2)
+        warm_up = await self._run(LoadSettings(max_concurrency=1), prompts := self._source.take(2))
         if not warm_up.completed:
             raise OctavoError(
                 f"the first requests failed ({next(iter(warm_up.errors))}): check the flags and the server"
             )
+        # Only now can a hit not have come from an earlier stage.
+        sweep.warnings += self._source.cache_doubts(warm_up.server.get("prefix_cache_hit_rate", 0), prompts)
         rate, connections, best, idle_doublings = warm_up.request_throughput, 1, 0.0, 0
         while True:
             # Whole rounds, since a last one that is part empty would understate the throughput.
@@ -112,17 +121,18 @@ class _Search:
         return min(math.ceil(rate * self._settings.stage_seconds / self._source.settings.turns), MOST_PROMPTS)
 
     async def _stage(self, load: LoadSettings, count: int) -> Stage:
-        result = await self._run(load, count)
+        result = await self._run(load, self._source.take(count))
         stage = Stage.of(result, load, self._sweep.targets.percentile)
         self._sweep.stages.append(stage)
         self._sweep.warnings += [f"At {stage.load}: {warning}" for warning in result.warnings]
         if self._on_stage:
             self._on_stage(stage)
+        if not (result.completed or any(record.status for record in result.records)):
+            raise _Unanswered
         return stage
 
-    async def _run(self, load: LoadSettings, count: int) -> Result:
-        prompts, seed = self._source.take(count), self._source.settings.seed
-        result = await run_load(self._endpoint, prompts, load, seed=seed, stop=self._stop)
+    async def _run(self, load: LoadSettings, prompts: list[Prompt]) -> Result:
+        result = await run_load(self._endpoint, prompts, load, seed=self._source.settings.seed, stop=self._stop)
         if result.interrupted:
             raise _Stopped
         return result

@@ -75,10 +75,12 @@ def sweep(given: Given) -> None:
 
     settings = given[SweepSettings]
     found = _until_interrupted(lambda stop: run_sweep(endpoint, source, targets, settings, on_stage=show, stop=stop))
-    print("", *found.verdict(), *(f"Warning: {warning}" for warning in found.warnings), sep="\n", flush=True)
-    if found.stages:
-        name = f"{given[OutputSettings].label or 'sweep'}-{os.path.basename(found.model.rstrip('/'))}-{found.date}.json"
-        output.save(found.to_json(), name)
+    try:
+        print("", *found.verdict(), *(f"Warning: {warning}" for warning in found.warnings), sep="\n", flush=True)
+    finally:
+        if found.stages:
+            model = os.path.basename(found.model.rstrip("/"))
+            output.save(found.to_json(), f"{given[OutputSettings].label or 'sweep'}-{model}-{found.date}.json")
     if found.interrupted:
         raise KeyboardInterrupt
 
