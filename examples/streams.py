@@ -108,7 +108,7 @@ async def run(arguments: argparse.Namespace) -> list[Pane]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--url", default="http://127.0.0.1:8000", help="(default: %(default)s)")
-    parser.add_argument("--model", help="needed only if the server has several")
+    parser.add_argument("--model", help="(default: the server's first)")
     parser.add_argument("--streams", type=int, default=20, help="(default: %(default)s)")
     parser.add_argument("--max-tokens", type=int, default=96, help="(default: %(default)s)")
     arguments = parser.parse_args()

@@ -1,6 +1,7 @@
 """`octavo bench` as a user runs it, against a real server with the tiny model. No speed is judged."""
 
 import json
+import os
 import shlex
 import shutil
 import signal
@@ -73,6 +74,7 @@ def test_a_run_that_fails_says_why_and_still_writes_its_files(bench, url, tmp_pa
     [
         ("--api-key wrong", 1, "OPENAI_API_KEY"),
         ("--html .", 1, "cannot be written"),
+        ("--html ./a --result-filename a", 2, "would replace the result"),
         ("--html a.html --compare absent.json", 1, "absent.json cannot be read"),
         ("--request-rate 0", 2, "above 0"),
         ("--goodput itl:5", 2, "ttft:1000"),
@@ -83,6 +85,23 @@ def test_a_run_that_fails_says_why_and_still_writes_its_files(bench, url, tmp_pa
 )
 def test_bad_flags_are_refused_before_the_run(bench, url, flags, status, remedy):
     assert remedy in (said := bench(f"serve --base-url {url} {flags}", status)) and "Duration" not in said
+
+
+def test_a_tilde_is_the_home_folder_and_the_result_names_the_route_that_was_used(bench, url, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    flags = "--backend openai-chat --endpoint /v1/completions --result-dir=~/runs --result-filename a.json"
+    bench(f"serve --base-url {url} {SHORT} --num-prompts 1 {flags}")
+    assert json.loads((tmp_path / "home/runs/a.json").read_text())["backend"] == "openai"
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_a_result_that_cannot_be_written_does_not_cost_the_report(bench, url, tmp_path):
+    said = bench(f"serve --base-url {url} {SHORT} --num-prompts 1 --result-filename /dev/full --html a.html", status=1)
+    assert "No space left" in said and (tmp_path / "a.html").exists()
+
+
+def test_help_names_each_command_apart_from_its_summary(bench):
+    assert "  bench throughput  measure" in bench("--help")
 
 
 def test_ctrl_c_keeps_the_figures(url, tmp_path):
@@ -103,7 +122,7 @@ def test_the_report_compares_runs_and_a_sweep_in_chromium(bench, url, tmp_path):
     assert "The highest rate with" in bench(f"sweep --base-url {url} {SHORT} {quick} --result-filename s.json")
     assert [stage.connections for stage in Sweep.read(str(tmp_path / "s.json")).stages] == [1, 2, None]
     (tmp_path / "vllm.json").write_text(json.dumps({"completed": 5, "duration": 2.0, "p99_ttft_ms": 1234.5}))
-    bench("report --compare a.json b.json vllm.json s.json")
+    bench("report a.json b.json vllm.json s.json")
     if not (chromium := shutil.which("chromium")):
         pytest.skip("Chromium is not installed")
     from playwright.sync_api import sync_playwright
@@ -124,7 +143,7 @@ def test_the_report_compares_runs_and_a_sweep_in_chromium(bench, url, tmp_path):
 
 def test_throughput_and_latency_run_in_process(bench, tiny_llama, tmp_path):
     common = f"{tiny_llama} --threads 1 {SHORT} --output-json out.json"
-    assert "output tokens/s" in bench(f"throughput {common} --num-prompts 5 --n 2 --num-warmups 1")
+    assert "output tokens/s" in bench(f"throughput {common} --num-prompts 5 --n 2 --num-warmups 1 --backend vllm")
     result = json.loads((tmp_path / "out.json").read_text())
     assert (result["num_requests"], result["total_num_tokens"]) == (5, 5 * 16 + 10 * 4)
     assert result["tokens_per_second"] == pytest.approx(120 / result["elapsed_time"])

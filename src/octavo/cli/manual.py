@@ -21,8 +21,8 @@ _PAGE = """\
 
 ## Engine
 
-For `serve`, `run-batch` and `bench quality`. These are also the keywords of `LLM`: `--max-model-len 4k` is
-`max_model_len=4000`.
+For {engine_commands}.
+These are also the keywords of `LLM`: `--max-model-len 4k` is `max_model_len=4000`.
 
 {engine}
 
@@ -64,6 +64,7 @@ def render() -> str:
     own = {command.name: [flag for kind in command.settings for flag in _own_flags(kind)] for command in COMMANDS}
     return _PAGE.format(
         general=_table(flags_of(GeneralSettings)),
+        engine_commands=", ".join(f"`{each.name}`" for each in COMMANDS if EngineSettings in each.settings),
         engine=_groups(EngineSettings),
         server=_groups(ServerSettings),
         commands="\n\n".join(f"### `octavo {name}`\n\n{_table(flags)}" for name, flags in own.items() if flags),

@@ -14,7 +14,8 @@ _COLUMN = 36
 
 
 def overview(commands: Sequence[Command]) -> str:
-    rows = [f"  {command.name:<15}{command.summary}" for command in commands]
+    width = max(len(command.name) for command in commands)
+    rows = [f"  {command.name:<{width}}  {command.summary}" for command in commands]
     heading = "usage: octavo COMMAND [flags]\n\nA fast LLM serving engine, behind vLLM's interface.\n\ncommands:"
     return "\n".join(
         [heading, *rows, "\n`octavo COMMAND --help` lists its flags; `octavo --version` shows the version."]

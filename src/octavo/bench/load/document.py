@@ -20,7 +20,8 @@ _FEWEST_IN_A_POINT = 5  # requests, on average
 def run_document(
     result: Result, endpoint: Endpoint, load: LoadSettings, report: ReportSettings, *, label: str | None, chat: bool
 ) -> dict[str, Any]:
-    backend, records = endpoint.backend or ("openai-chat" if chat else "openai"), result.records
+    backend = "openai-chat" if chat else "vllm" if endpoint.backend == "vllm" else "openai"  # --endpoint may overrule
+    records = result.records
     document = stamp(RUN_FORMAT) | {
         "date": f"{datetime.now():%Y%m%d-%H%M%S}",
         "endpoint_type": backend,

@@ -68,13 +68,14 @@ def read_results(path: str) -> list[dict[str, Any]]:
 def check_writable(path: str | None) -> None:
     """Before a long run, and without touching the file."""
     if path:
-        nearest = next(place for place in (Path(path), *Path(path).absolute().parents) if os.path.exists(place))
-        if nearest.is_dir() == (nearest == Path(path)) or not os.access(nearest, os.W_OK):
+        file = Path(os.path.expanduser(path))
+        nearest = next(place for place in (file, *file.absolute().parents) if os.path.exists(place))
+        if nearest.is_dir() == (nearest == file) or not os.access(nearest, os.W_OK):
             raise StartupError(f"{path} cannot be written: name a file in a folder that you may write to")
 
 
 def write_file(path: str | Path, text: str, *, append: bool = False) -> None:
-    path = Path(path)
+    path = Path(os.path.expanduser(path))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("a" if append else "w", encoding="utf-8", errors="replace") as file:

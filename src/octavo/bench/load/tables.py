@@ -33,7 +33,7 @@ CLIENT = (
     Figure("request_goodput", "Goodput, requests/s", ",.2f", 1),
     Figure("output_throughput", "Output tokens/s", ",.1f", 1),
     Figure("total_token_throughput", "Total tokens/s", ",.1f", 1),
-    Figure("max_output_tokens_per_s", "Peak output tokens/s", ",.0f", 1),
+    Figure("max_output_tokens_per_s", "Peak chunks in a second", ",.0f", 1),
     Figure("max_concurrent_requests", "Peak requests in a second", ",.0f"),
 )
 SERVER = (

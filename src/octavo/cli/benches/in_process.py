@@ -1,6 +1,7 @@
 """`octavo bench throughput` and `octavo bench latency`"""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from octavo.bench.load_settings import MOST_PROMPTS, MOST_TOKENS, PromptSettings
 from octavo.cli.command import Command, Given
@@ -11,6 +12,7 @@ from octavo.core.settings import EngineSettings, setting, validate
 class ThroughputSettings:
     num_prompts: int = setting(1000, "prompts to give the engine at once", least=1, most=MOST_PROMPTS, group="load")
     num_warmups: int = setting(0, "prompts to run first, unmeasured", least=0, most=MOST_PROMPTS)
+    backend: Literal["vllm"] = setting("vllm", "has no effect: the engine is always this one")
     n: int = setting(1, "answers to each prompt", least=1)
     output_json: str | None = setting(None, "write the result to this file")
 

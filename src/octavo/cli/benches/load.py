@@ -1,5 +1,6 @@
 """`octavo bench serve`, `octavo bench sweep` and `octavo bench report`"""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from octavo.bench.load_settings import (
@@ -24,6 +25,12 @@ class PageSettings:
         validate(self)
 
 
+class _Report(Command):
+    def read(self, words: Sequence[str]) -> Given:
+        """Files that come first need no flag."""
+        return super().read(["--compare", *words] if words and not words[0].startswith("-") else words)
+
+
 def run_serve(given: Given) -> None:
     from octavo.cli.benches.running import serve
 
@@ -41,7 +48,7 @@ def run_report(given: Given) -> None:
     from octavo.cli.benches.output import write_report
 
     if not (page := given[PageSettings]).compare:
-        raise UsageError("no results were given: name their files after --compare")
+        raise UsageError("no results were given: name their files")
     write_report(page.html, read_saved(page.compare))
 
 
@@ -59,6 +66,4 @@ SWEEP = Command(
     (Endpoint, Targets, SweepSettings, PromptSettings, OutputSettings),
     run_sweep,
 )
-REPORT = Command(
-    "bench report", "--compare FILE ... [flags]", "draw saved results in one HTML file", (PageSettings,), run_report
-)
+REPORT = _Report("bench report", "FILE ... [flags]", "draw saved results in one HTML file", (PageSettings,), run_report)
