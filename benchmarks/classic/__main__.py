@@ -8,6 +8,7 @@ Answers are greedy and run past their natural end, where drafts would gain unfai
 import argparse
 import sys
 import time
+import traceback
 
 import uvloop
 
@@ -16,18 +17,29 @@ from benchmarks.classic.experiments import EXPERIMENTS
 from benchmarks.harness import DEFAULT_MODEL, positive, print_table
 
 
-async def run(bench: Bench, letters: list[str]) -> None:
-    print(" ".join([bench.model, *bench.flags]) + f": answers of {bench.output_tokens} tokens")
+async def run(bench: Bench, letters: list[str]) -> list[str]:
+    """The letters of the experiments that failed. They do not keep the others from running."""
+    print(" ".join([bench.model, *bench.flags]) + f": answers of {bench.output_tokens} tokens", flush=True)
+    failed = []
     try:
         for letter in letters:
             (title, experiment), began = EXPERIMENTS[letter], time.monotonic()
-            setup, rows = await experiment(bench)
+            print(f"({letter}) {title}", file=sys.stderr)
+            try:
+                setup, rows = await experiment(bench)
+            except (SystemExit, Exception) as error:
+                reason = error if isinstance(error, SystemExit) else traceback.format_exc()
+                print(f"({letter}) failed: {reason}", file=sys.stderr)
+                failed.append(letter)
+                await bench.stop()
+                continue
             print(f"\n### ({letter}) {title}\n\n{setup}\n")
             print_table(rows)
             sys.stdout.flush()
             print(f"({letter}) took {time.monotonic() - began:.0f} s", file=sys.stderr)
     finally:
         await bench.stop()
+    return failed
 
 
 def main() -> None:
@@ -46,7 +58,8 @@ def main() -> None:
     if not chosen or not chosen <= EXPERIMENTS.keys():
         parser.error(f"--only takes letters from a to f, not {arguments.only!r}")
     bench = Bench(arguments.model, ["--no-speculation", *flags], arguments.output_tokens, arguments.most_requests)
-    uvloop.run(run(bench, [letter for letter in EXPERIMENTS if letter in chosen]))
+    if failed := uvloop.run(run(bench, [letter for letter in EXPERIMENTS if letter in chosen])):
+        sys.exit(f"Some experiments failed, as said above: repeat them with --only {''.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -1,12 +1,26 @@
 """Transformers' side of the first experiment. It runs in a process of its own, which takes its memory when it ends."""
 
+import sys
 import time
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from statistics import fmean
 
-DTYPES = ("float32", "bfloat16")
+DTYPES = ("bfloat16", "float32")  # the one that is slower to load comes last, and is kept
 PROBE_PROMPT_TOKENS = 64  # in all rows together: bfloat16 can be very slow on a processor that lacks it
 PROBE_STEPS = 3
+
+
+@dataclass
+class Timing:
+    """Of one way of sending the prompts."""
+
+    estimates: dict[str, float]  # the probe's seconds, by dtype
+    seconds: float = 0.0  # measured, in the faster one
+
+    @property
+    def dtype(self) -> str:
+        return min(self.estimates, key=self.estimates.__getitem__)
 
 
 class Baseline:
@@ -14,7 +28,7 @@ class Baseline:
         import torch
         from transformers import AutoModelForCausalLM
 
-        self._torch, self._device = torch, device
+        self._torch, self._device, self.dtype = torch, device, dtype
         self._model = AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype)).to(device).eval()
         self.seconds([[0]], 2)  # brings the weights into memory
 
@@ -29,17 +43,17 @@ class Baseline:
         assert len(output[0]) == width + tokens
         return time.perf_counter() - began
 
-    def estimate(self, batch: Sequence[Sequence[int]], tokens: int) -> float:
-        """What `seconds` would be, from a few steps on the ends of the prompts."""
-        width = max(map(len, batch))
-        kept = min(-(-PROBE_PROMPT_TOKENS // len(batch)), width)
+    def estimate(self, batches: Sequence[Sequence[Sequence[int]]], tokens: int) -> float:
+        """What `seconds` would be for all the batches, from a few steps on the ends of the first one's prompts."""
+        batch, width = batches[0], fmean(max(map(len, batch)) for batch in batches)
+        kept = min(-(-PROBE_PROMPT_TOKENS // len(batch)), max(map(len, batch)))
         prefill = self.seconds([row[-kept:] for row in batch], 1)
         step = self.seconds([row[-1:] for row in batch], PROBE_STEPS) / PROBE_STEPS
-        return prefill * width / kept + (tokens - 1) * step
+        return len(batches) * (prefill * width / kept + (tokens - 1) * step)
 
 
-def run_baseline(model: str, prompts: list[list[int]], tokens: int, device: str, threads: int) -> dict[str, Any]:
-    """For each way of sending the prompts: the dtype that a probe finds faster for it, and the seconds in all."""
+def run_baseline(model: str, prompts: list[list[int]], tokens: int, device: str, threads: int) -> dict[str, Timing]:
+    """Each way of sending the prompts runs in the dtype that a probe finds faster for it."""
     import torch
     from transformers.utils import logging
 
@@ -47,16 +61,17 @@ def run_baseline(model: str, prompts: list[list[int]], tokens: int, device: str,
     logging.disable_progress_bar()
     torch.set_num_threads(threads)
     ways = {"one at a time": [[prompt] for prompt in prompts], "batched": [prompts]}
-    estimates: dict[str, dict[str, float]] = {way: {} for way in ways}
+    timings = {way: Timing({}) for way in ways}
     for dtype in DTYPES:
+        baseline = None  # one at a time, so that memory need not hold both
         baseline = Baseline(model, dtype, device)
         for way, batches in ways.items():
-            estimates[way][dtype] = len(batches) * baseline.estimate(batches[0], tokens)
-        del baseline
-    results = {}
-    for way, batches in ways.items():
-        dtype = min(DTYPES, key=estimates[way].__getitem__)
-        baseline = Baseline(model, dtype, device)
-        results[way] = dtype, sum(baseline.seconds(batch, tokens) for batch in batches), estimates[way]
-        del baseline
-    return results
+            timings[way].estimates[dtype] = baseline.estimate(batches, tokens)
+    for way, timing in sorted(timings.items(), key=lambda item: item[1].dtype != DTYPES[-1]):
+        if not baseline or baseline.dtype != timing.dtype:
+            baseline = None
+            baseline = Baseline(model, timing.dtype, device)
+        expected = timing.estimates[timing.dtype]
+        print(f"  Transformers, {way}, in {timing.dtype}: about {expected:,.0f} s to go", file=sys.stderr)
+        timing.seconds = sum(baseline.seconds(batch, tokens) for batch in ways[way])
+    return timings

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from itertools import count
+from typing import Any
 
 from benchmarks.classic.prompts import PROMPTS, SYSTEM_PROMPT
 from benchmarks.harness import Server, serve
@@ -21,6 +22,7 @@ class Bench:
     most_requests: int
     _own_flags: tuple[str, ...] | None = None
     _running: AsyncExitStack = field(default_factory=AsyncExitStack)
+    _crowds: dict[int, Result] = field(default_factory=dict)
 
     async def server(self, *flags: str) -> Server:
         """The one that is running, if it has these flags."""
@@ -34,6 +36,17 @@ class Bench:
     async def stop(self) -> None:
         self._own_flags = None
         await self._running.aclose()
+
+    async def card(self, *flags: str) -> dict[str, Any]:
+        """What the server with these flags says of its model."""
+        async with (await self.server(*flags)).http.get("/v1/models", raise_for_status=True) as response:
+            return dict((await response.json())["data"][0])
+
+    async def crowd(self, requests: int) -> Result:
+        """So many chats at once, of which some may fail. Experiments that need the same crowd share its run."""
+        if requests not in self._crowds:
+            self._crowds[requests] = await self.send(self.chats(requests), may_fail=True)
+        return self._crowds[requests]
 
     def chats(self, requests: int, *, system: bool = False) -> list[Prompt]:
         """Greedy, to the full length. They share a cache with each other, and with no earlier run."""
@@ -56,9 +69,10 @@ class Bench:
     ) -> Result:
         """All at once, unless `connections` says how many."""
         server = await self.server(*flags)
-        async with server.http.get("/health") as response:
-            endpoint = Endpoint(base_url=str(response.url.origin()), model="measured", request_timeout=86_400)
+        endpoint = Endpoint(host="127.0.0.1", port=server.port, model="measured", request_timeout=86_400)
         result = await run_load(endpoint, prompts, LoadSettings(max_concurrency=connections))
+        done = f"{len(result.completed)} of {len(prompts)} requests in {result.duration:,.1f} s"
+        print(f"  {done}", *flags, file=sys.stderr)
         for warning in (*result.warnings, *result.errors):
             print(warning, file=sys.stderr)
         if result.failed and not may_fail:

@@ -21,7 +21,7 @@ from octavo.executors.devices import choose_device
 Table = tuple[str, list[dict[str, Any]]]
 
 CONCURRENCIES = (1, 10, 25, 50, 100, 150, 200)
-BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64)
+BATCH_SIZES = (1, 2, 5, 10, 25, 50)  # most are among CONCURRENCIES, whose runs they share
 LONG_PROMPTS = (1128, 4500)
 OTHER_USERS = 4
 SETTLED_AFTER_CHUNKS = 8
@@ -30,30 +30,39 @@ BULK_PROMPTS = 12
 
 async def against_transformers(bench: Bench) -> Table:
     prompts, engine = await bench.token_ids(bench.chats(20)), _settings(bench)
-    ours = {"default": await bench.send(bench.chats(20))}
-    ours["`--dtype bfloat16`"] = await bench.send(bench.chats(20), "--dtype", "bfloat16")
+    lengths, ours = list(map(len, prompts)), {}
+    for name, flags in (("octavo", ()), ("octavo, `--dtype bfloat16`", ("--dtype", "bfloat16"))):
+        result = await bench.send(bench.chats(20), *flags)
+        if [record.input_tokens for record in result.records] != lengths:
+            sys.exit("the server read other tokens than Transformers would be given")
+        ours[name, (await bench.card(*flags))["precision"]] = result.duration
     await bench.stop()
     device = choose_device(engine.device), engine.threads or usable_cores()
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         theirs = pool.submit(run_baseline, bench.model, prompts, bench.output_tokens, *device).result()
-    times = {f"Transformers, {way}, {dtype}": seconds for way, (dtype, seconds, _) in theirs.items()}
-    times |= {f"octavo, {name}": result.duration for name, result in ours.items()}
+    times = {(f"Transformers, {way}", timing.dtype): timing.seconds for way, timing in theirs.items()} | ours
+    tokens = len(prompts) * bench.output_tokens
     rows = [
-        {"Engine": name, "Seconds": seconds, "Tokens/s": len(prompts) * bench.output_tokens / seconds}
-        | {f"Over {way}": f"{base / seconds:.2f}×" for way, (_, base, _) in theirs.items()}
-        for name, seconds in times.items()
+        {"Engine": name, "Precision": precision, "Seconds": seconds, "Tokens/s": tokens / seconds}
+        | {f"Over {way}": f"{timing.seconds / seconds:.2f}×" for way, timing in theirs.items()}
+        for (name, precision), seconds in times.items()
     ]
     probes = "; ".join(
-        f"{way}, " + " and ".join(f"{seconds:,.0f} s in {dtype}" for dtype, seconds in estimates.items())
-        for way, (_, _, estimates) in theirs.items()
+        f"{way}, " + " and ".join(f"{seconds:,.0f} s in {dtype}" for dtype, seconds in timing.estimates.items())
+        for way, timing in theirs.items()
     )
-    return f"{len(prompts)} prompts of {fmean(map(len, prompts)):.0f} tokens. The probe expected: {probes}.", rows
+    return (
+        f"Both sides read the same {len(prompts)} prompts, of {fmean(lengths):.0f} tokens on average. Transformers' "
+        f"batch is padded to {max(lengths)}. octavo gets them at once over HTTP, and its prefix cache, which starts "
+        f"empty, spares {_hit_rate(result)} of their tokens. A probe chose Transformers' types: {probes}.",
+        rows,
+    )
 
 
 async def concurrency(bench: Bench) -> Table:
     rows = []
     for size in _sizes(CONCURRENCIES, bench):
-        result = await bench.send(bench.chats(size), may_fail=True)
+        result = await bench.crowd(size)
         rows.append({"Requests": size, "Failed": result.failed} | _speeds(result) | _waits(result))
     return "Each row's requests are sent at once.", rows
 
@@ -75,7 +84,8 @@ async def prefix_caching(bench: Bench) -> Table:
 async def batch_size(bench: Bench) -> Table:
     rows = []
     for size in _sizes(BATCH_SIZES, bench):
-        result = await bench.send(bench.chats(size))
+        if (result := await bench.crowd(size)).failed:
+            sys.exit(f"{result.failed} requests failed")
         # Once the last prompt has been read, and until the first answer ends, every step has the whole batch.
         full = max(record.arrivals[0] for record in result.records), min(record.ended for record in result.records)
         gaps = [gap for record in result.records for gap in record.gaps(*full)] if full[0] < full[1] else []
@@ -90,11 +100,9 @@ async def batch_size(bench: Bench) -> Table:
 async def chunked_prefill(bench: Bench) -> Table:
     prose, rows = Prose(bench.model), []
     for chunked, flags in (("on", ()), ("off", ("--no-enable-chunked-prefill",))):
-        server = await bench.server(*flags)
-        async with server.http.get("/v1/models") as response:
-            context = (await response.json())["data"][0]["max_model_len"]
+        server, context = await bench.server(*flags), (await bench.card(*flags))["max_model_len"]
         if context <= max(LONG_PROMPTS):
-            sys.exit(f"experiment e needs a context of over {max(LONG_PROMPTS)} tokens, but it is {context}")
+            sys.exit(f"it needs a context of over {max(LONG_PROMPTS)} tokens, but it is {context}")
         for tokens in LONG_PROMPTS:
             figures = await _interrupt(server, prose, tokens, context)
             rows.append({"Prompt tokens": tokens, "Chunked": chunked} | figures)

@@ -6,6 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+from benchmarks.classic.__main__ import main
+from benchmarks.classic.experiments import EXPERIMENTS
 from benchmarks.classic.prompts import PROMPTS
 from tests.checkpoints.editing import edit_config
 
@@ -24,12 +28,33 @@ def test_all_six(tiny_llama, tmp_path):
         tables[section[0]] = dict(zip(header, zip(*rows, strict=True), strict=True))
 
     assert [name.partition(",")[0] for name in tables["a"]["Engine"]] == ["Transformers"] * 2 + ["octavo"] * 2
+    assert [precision.split()[0] for precision in tables["a"]["Precision"][2:]] == ["int8", "bfloat16"]
     assert (tables["b"]["Requests"], tables["b"]["Failed"]) == (("1", "4"), ("0", "0"))
     off, on = (int(rate.rstrip("%")) for rate in tables["c"]["Hit rate"])
     assert off == 0 and 50 < on < 75  # the first of the four finds nothing
     assert tables["d"]["Batch"] == ("1", "2", "4")
+    assert tables["d"]["Seconds"][::2] == tables["b"]["Seconds"] and result.stderr.count(" 1 of 1 requests") == 1
     assert tables["e"]["Prompt tokens"] == ("1128", "1128", "4500", "4500")
     assert tables["f"]["Preemptions"][0] == "0"
+
+
+def test_an_experiment_that_fails_does_not_cost_the_others(monkeypatch, capsys):
+    async def refused(bench):
+        sys.exit("no room")
+
+    async def broken(bench):
+        raise KeyError("preemptions")
+
+    async def sound(bench):
+        return "", [{"Seconds": 1.5}]
+
+    for letter, experiment in zip("bca", (refused, broken, sound), strict=True):
+        monkeypatch.setitem(EXPERIMENTS, letter, ("Title", experiment))
+    monkeypatch.setattr(sys, "argv", ["classic", "--only", "abc"])
+    with pytest.raises(SystemExit, match="--only bc"):
+        main()
+    said = capsys.readouterr()
+    assert "### (a)" in said.out and "no room" in said.err and "KeyError" in said.err
 
 
 def test_the_prompts_differ_and_some_are_not_english():
