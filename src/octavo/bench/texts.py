@@ -1,11 +1,13 @@
 """Text to measure with."""
 
-import codecs
+import os
 import random
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from octavo.core.errors import StartupError
+from octavo.core.text_files import open_text
 
 
 def default_text() -> str:
@@ -18,15 +20,13 @@ def default_text() -> str:
 
 
 def read_text(path: Path) -> str:
-    """A file's text, the same whatever its byte order mark and line endings."""
-    try:
-        raw = path.read_bytes()
-        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except OSError as error:
-        raise StartupError(f"{path} cannot be read ({error.strerror}): name a text file") from None
-    except UnicodeDecodeError as error:
-        raise StartupError(f"{path} is not UTF-8 text (see byte {error.start}): save it as UTF-8") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    """A file's text, the same whatever its encoding and line endings."""
+    with open_text(os.path.expanduser(path)) as file:
+        text = file.read()
+    if found := re.search("[\udc80-\udcff]", text):
+        line = text.count("\n", 0, found.start()) + 1
+        raise StartupError(f"{path} is not UTF-8 text (see line {line}): save it as UTF-8")
+    return text
 
 
 class Prose:
