@@ -150,6 +150,9 @@ def test_a_sentencepiece_vocabulary_joins_the_best_pieces_first(tiny_llama, tmp_
         ({"": "Q8_0"}, lambda writer: writer.add_tokenizer_pre("other"), "pre-tokenizer other .* --tokenizer"),
         ({"": "Q8_0"}, lambda writer: writer.add_uint16("split.count", 3), "one of several parts"),
         ({"": "Q8_0"}, lambda writer: writer.add_tensor("odd.weight", np.ones(4, np.float32)), "holds odd.weight"),
+        ({"": "Q8_0"}, lambda writer: writer.add_uint32("tokenizer.ggml.tokens", 7), "ggml.tokens is damaged"),
+        ({"": "Q8_0"}, lambda writer: writer.add_array("tokenizer.ggml.merges", [7]), "ggml.merges is damaged"),
+        ({"": "F16"}, lambda writer: setattr(writer, "endianess", gguf.GGUFEndian.BIG), "big-endian"),
     ],
 )
 def test_what_is_not_understood_is_refused(tiny_llama, tmp_path, types, edit, message):
@@ -163,4 +166,12 @@ def test_a_cut_off_file_is_named(tiny_llama, tmp_path, kept):
     write_gguf(tiny_llama, path := tmp_path / "model.gguf", {"": "Q8_0"})
     path.write_bytes(path.read_bytes()[:kept])
     with pytest.raises(StartupError, match=r"model\.gguf: it is cut off"):
+        opened(path)
+
+
+def test_a_list_with_a_damaged_length_is_refused_without_being_read(tiny_llama, tmp_path):
+    write_gguf(tiny_llama, path := tmp_path / "model.gguf", {"": "Q8_0"})
+    before, key, after = path.read_bytes().partition(b"tokenizer.ggml.token_type")
+    path.write_bytes(before + key + after[:8] + (10**12).to_bytes(8, "little") + after[16:])
+    with pytest.raises(StartupError, match="a list has 1,000,000,000,000 items"):
         opened(path)

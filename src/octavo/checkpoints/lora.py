@@ -103,6 +103,6 @@ def _alpha(keys: Keys, module: str) -> float:
     patterns = keys.section("alpha_pattern")
     try:
         own = next((pattern for pattern in patterns.content if re.fullmatch(rf"(.*\.)?({pattern})", module)), None)
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise StartupError(f"a key of alpha_pattern is not a regular expression ({error})") from None
     return keys.number("lora_alpha", 8) if own is None else patterns.number(own)

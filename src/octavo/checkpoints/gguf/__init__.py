@@ -4,22 +4,18 @@ import json
 import tempfile
 import weakref
 from pathlib import Path
-from typing import Any
 
-import gguf
-
-from octavo.checkpoints.files import refuse_lfs_pointer, unreadable
 from octavo.checkpoints.gguf.config import config_of, generation_config_of
+from octavo.checkpoints.gguf.container import read_container
 from octavo.checkpoints.gguf.tokenizer import tokenizer_config_of, tokenizer_of
 from octavo.checkpoints.gguf.weights import GgufWeights
-from octavo.checkpoints.keys import Keys
 from octavo.core.errors import StartupError
 
 
 def open_gguf(path: Path, model: str, *, tokenizer: bool) -> tuple[Path, GgufWeights]:
     """The weights, and a folder with the config and the tokenizer that lasts as long as they do."""
     try:
-        metadata, tensors = _read(path)
+        metadata, tensors = read_container(path)
         config = config_of(metadata, tensors)
         files = {"config.json": config, "generation_config.json": generation_config_of(metadata)}
         if tokenizer:
@@ -32,20 +28,3 @@ def open_gguf(path: Path, model: str, *, tokenizer: bool) -> tuple[Path, GgufWei
     for name, content in files.items():
         Path(folder.name, name).write_text(json.dumps(content))
     return Path(folder.name), weights
-
-
-def _read(path: Path) -> tuple[Keys, dict[str, Any]]:
-    try:
-        with path.open("rb") as file:
-            refuse_lfs_pointer(path, file.read(64))
-        reader = gguf.GGUFReader(path)
-        metadata = Keys({name: field.contents() for name, field in reader.fields.items()})
-    except StartupError:
-        raise
-    except OSError as error:
-        raise unreadable(path, error) from None
-    except (ValueError, KeyError, IndexError, OverflowError, MemoryError) as error:
-        raise StartupError(f"it is cut off, or is not a GGUF file ({error}): download it again") from None
-    if metadata.count("split.count", 1, least=0) > 1:
-        raise StartupError("it is one of several parts: join them with llama-gguf-split --merge")
-    return metadata, {tensor.name: tensor for tensor in reader.tensors}
