@@ -13,3 +13,9 @@ def isa(request, monkeypatch):
 @pytest.fixture
 def machine(isa):
     return _native.Machine(isa, 2)
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("OCTAVO_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache" / "weights"

@@ -4,7 +4,7 @@ import shutil
 import numpy as np
 import pytest
 
-from octavo.backends.cpu import platform
+from octavo.backends.cpu import _native, platform
 from octavo.checkpoints import open_checkpoint
 from octavo.core.errors import StartupError
 from octavo.core.settings import EngineSettings
@@ -21,12 +21,6 @@ def load(model, **options):
 
 def logprobs(model, **options):
     return score(load(model, **options), TOKENS, VOCABULARY)
-
-
-@pytest.fixture
-def cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("OCTAVO_CACHE_DIR", str(tmp_path / "cache"))
-    return tmp_path / "cache" / "weights"
 
 
 @pytest.fixture(scope="module")
@@ -123,5 +117,5 @@ def test_a_model_that_does_not_fit_is_refused_with_the_numbers(tiny_llama, monke
 
 def test_an_instruction_set_that_cannot_run_is_refused(tiny_llama, monkeypatch):
     monkeypatch.setenv("OCTAVO_ISA", "mmx")
-    with pytest.raises(StartupError, match=r"'mmx'.*portable"):
+    with pytest.raises(StartupError, match=f"'mmx'.*{_native.instruction_sets()[-1]}"):
         load(tiny_llama)

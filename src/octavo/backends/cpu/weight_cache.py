@@ -6,6 +6,7 @@ for. Its modification time is its last use.
 """
 
 import contextlib
+import fcntl
 import hashlib
 import logging
 import os
@@ -16,6 +17,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import xxhash
@@ -83,10 +85,12 @@ def write_entry(path: Path, memory: NDArray[np.uint8], threads: int, label: str,
         path.unlink(missing_ok=True)
         shrink(path.parent, cap - size)
         with partial.open("xb") as file:
+            _lock(file)
             file.write(_header(memory, threads))
             file.write(memory.data)
             file.write(ending)
-        os.replace(partial, path)
+            file.flush()
+            os.replace(partial, path)
     except OSError as error:
         logger.warning("Packed weights cannot be cached, so each start packs again (set OCTAVO_CACHE_DIR): %s", error)
     finally:
@@ -129,7 +133,22 @@ def _header(memory: NDArray[np.uint8], threads: int, fill: Callable[[int], None]
 
 
 def remove_abandoned(folder: Path) -> None:
+    """A writer holds a lock from before its first byte until it is done or dead. Without locks, age decides."""
     for partial in folder.glob("*.partial"):
         with contextlib.suppress(OSError):
-            if time.time() - partial.stat().st_mtime > _ABANDONED_AFTER_S:
+            stat = partial.stat()
+            if time.time() - stat.st_mtime > _ABANDONED_AFTER_S or (stat.st_size and _is_unlocked(partial)):
                 partial.unlink()
+
+
+def _is_unlocked(path: Path) -> bool:
+    with path.open("r+b") as file:
+        return _lock(file)
+
+
+def _lock(file: BinaryIO) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        return False
+    return True
