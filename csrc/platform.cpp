@@ -4,11 +4,15 @@
 
 #include <cstdint>
 #include <new>
+#include <stdexcept>
 
 #if defined(__x86_64__)
 #include <cpuid.h>
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
+#endif
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
 #endif
 
 namespace octavo {
@@ -30,20 +34,33 @@ std::vector<const Kernels*> usable_kernels() {
 #if defined(__x86_64__)
   unsigned newer = 0, unused;
   __get_cpuid_count(7, 1, &newer, &unused, &unused, &unused);
-  const bool has_avx_vnni = newer >> 4 & 1, has_bf16 = newer >> 5 & 1;
-  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  const bool has_avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                          __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
+  [[maybe_unused]] const bool has_avx_vnni = newer >> 4 & 1, has_bf16 = newer >> 5 & 1;
+  [[maybe_unused]] const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  [[maybe_unused]] const bool has_avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                                           __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
+#endif
+#ifdef OCTAVO_WITH_avx512_bf16
   if (has_avx512 && has_bf16) usable.push_back(&avx512_bf16::kernels);
+#endif
+#ifdef OCTAVO_WITH_avx512
   if (has_avx512) usable.push_back(&avx512::kernels);
+#endif
+#ifdef OCTAVO_WITH_avx_vnni
   if (has_avx2 && has_avx_vnni) usable.push_back(&avx_vnni::kernels);
+#endif
+#ifdef OCTAVO_WITH_avx2
   if (has_avx2) usable.push_back(&avx2::kernels);
-#elif defined(__aarch64__) && defined(__linux__)
+#endif
+#if defined(OCTAVO_WITH_neon) && defined(__linux__)
   if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) usable.push_back(&neon::kernels);
-#elif defined(__aarch64__) && defined(__APPLE__)
+#elif defined(OCTAVO_WITH_neon) && defined(__APPLE__)
   usable.push_back(&neon::kernels);
 #endif
+#ifdef OCTAVO_WITH_portable
   usable.push_back(&portable::kernels);
+#endif
+  if (usable.empty())
+    throw std::runtime_error("this build has no kernels for this processor: add portable to OCTAVO_ISAS");
   return usable;
 }
 
@@ -58,8 +75,20 @@ Memory::Memory(size_t bytes) : size_(bytes) {
 #ifdef MADV_HUGEPAGE
   madvise(aligned_, size_, MADV_HUGEPAGE);
 #endif
+#ifdef __SANITIZE_ADDRESS__  // which by itself guards only what comes from malloc
+  const size_t before = data() - static_cast<std::byte*>(mapping_);
+  ASAN_POISON_MEMORY_REGION(mapping_, before);
+  ASAN_POISON_MEMORY_REGION(data() + size_, kHugePage - before);
+#endif
 }
 
-Memory::~Memory() { munmap(mapping_, size_ + kHugePage); }
+Memory::~Memory() {
+#ifdef __SANITIZE_ADDRESS__
+  const size_t before = data() - static_cast<std::byte*>(mapping_);
+  ASAN_UNPOISON_MEMORY_REGION(mapping_, before);
+  ASAN_UNPOISON_MEMORY_REGION(data() + size_, kHugePage - before);
+#endif
+  munmap(mapping_, size_ + kHugePage);
+}
 
 }  // namespace octavo
