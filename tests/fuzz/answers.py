@@ -1,0 +1,77 @@
+"""What a model writes must read the same wherever it is cut into pieces."""
+
+import json
+import random
+
+from octavo.text.parsers.answer import AnswerParser
+from octavo.text.parsers.calls import HELD_ARGUMENTS
+from octavo.text.parsers.selection import CALL_FORMATS, MISTRAL_THINK, THINK
+from octavo.text.stops import StopScanner
+from tests.fuzz.target import Target, encoded
+
+_FORMATS = [None, *dict.fromkeys(CALL_FORMATS.values())]
+_SCHEMAS = {"ring": {}, "tag": {"properties": {"s": {"type": "string"}, "n": {"type": "integer"}}}}
+_CALL = '{"name": "tag", "arguments": {"s": "a}\\"é", "n": [1, {"b": null}]}}'
+
+
+def _pieces(text):
+    chance = random.Random(len(text))
+    cuts = sorted(chance.randint(0, len(text)) for _ in range(min(len(text) // 2, 100)))
+    return [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
+
+
+def _parsed(pieces, form, reasoning, inside):
+    parser = AnswerParser(form, _SCHEMAS, reasoning=reasoning, inside_reasoning=inside)
+    deltas = [parser.feed(piece, last=index == len(pieces)) for index, piece in enumerate(pieces, 1)]
+    calls = []
+    for call in (call for delta in deltas for call in delta.calls):
+        if call.name:
+            calls.append([call.name, ""])
+        assert call.position == len(calls) - 1
+        calls[-1][1] += call.arguments
+    return "".join(delta.reasoning for delta in deltas), "".join(delta.content for delta in deltas), calls
+
+
+def read_answer(data, folder):
+    text = data.decode(errors="replace")
+    reasoning, inside = MISTRAL_THINK if "THINK]" in text else THINK, len(text) % 5 == 0 and "</think>" in text
+    for form in _FORMATS:
+        thought, content, calls = whole = _parsed([text], form, reasoning, inside)
+        assert _parsed(_pieces(text), form, reasoning, inside) == whole
+        json.dumps(whole, ensure_ascii=False).encode()  # it can be sent
+        for _, arguments in calls:
+            assert len(arguments) > HELD_ARGUMENTS or isinstance(json.loads(arguments), dict)
+        if form is None and not inside and reasoning.opening not in text:
+            assert (thought, content) == ("", text)
+
+
+def find_stops(data, folder):
+    """The last line is the text, and the others are stop strings."""
+    *stops, text = data.decode(errors="replace").split("\n")
+    stops = [stop for stop in stops if stop]
+    found = [(text.index(stop) + len(stop), text.index(stop), stop) for stop in stops if stop in text]
+    end, start, match = min(found, default=(None, None, None))
+    for keep in (False, True):
+        scanner, shown = StopScanner(stops, keep), ""
+        for piece in _pieces(text):
+            shown += "" if scanner.match else scanner.push(piece)
+        assert (shown + scanner.flush(), scanner.match) == (text[: end if keep else start], match)
+
+
+TARGETS = {
+    "answers": Target(
+        read_answer,
+        encoded(
+            f"<think>\nHm.</think>\nSure. <tool_call>\n{_CALL}\n</tool_call><tool_call>[{_CALL}]</tool_call> Done",
+            f'<tool_call>{{"name": "tag", "arguments": {{"s": "{"x" * HELD_ARGUMENTS}", "n": 1}}}}</tool_call>',
+            '<tool_call>{"arguments": "{\\"s\\": 1}", "name": "ring", "id": "1"}</tool_call>',
+            f'<|python_tag|>{{"name": "ring", "parameters": {{}}}}; {_CALL}',
+            f'[THINK]Hm.[/THINK][TOOL_CALLS] [{_CALL}][TOOL_CALLS]tag[CALL_ID]abcdefghi[ARGS]{{"n": 1}}',
+            "<|python_start|>[ring(), tag(s='it)', n=-1, b={'c': (true, None, 1.5)})]<|python_end|>",
+            "<tool_call>\n<function=tag>\n<parameter=s>\na\n</parameter>\n<parameter=n>\n7\n</parameter>\n</function>",
+        ),
+    ),
+    "stops": Target(
+        find_stops, encoded("aab\nabab\nb a\naaabaabab ab a", "</s>\n<\\\né。\na </ b é。 </s> c", "ab\naaa")
+    ),
+}

@@ -1,0 +1,98 @@
+"""The smallest sound models, as configs and as each tensor's type and shape."""
+
+LLAMA = {
+    "model_type": "llama",
+    "vocab_size": 4,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "max_position_embeddings": 64,
+    "tie_word_embeddings": True,
+    "eos_token_id": [2],
+}
+_ORIGINAL = {"original_max_position_embeddings": 32, "factor": 2.0}
+CONFIGS = [
+    LLAMA | {"rope_scaling": {"rope_type": "llama3", "low_freq_factor": 1, "high_freq_factor": 4, **_ORIGINAL}},
+    LLAMA | {"model_type": "qwen2", "rope_parameters": {"rope_type": "yarn", "beta_fast": 32, **_ORIGINAL}},
+    LLAMA | {"model_type": "mistral", "architectures": ["MistralForCausalLM"], "sliding_window": 8, "head_dim": 32},
+    LLAMA
+    | {
+        "model_type": "qwen3_moe",
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        "num_key_value_heads": 1,
+    },
+    {
+        "architectures": ["Gemma3ForConditionalGeneration"],
+        "model_type": "gemma3",
+        "text_config": LLAMA
+        | {"model_type": "gemma3_text", "num_key_value_heads": 1, "layer_types": ["sliding_attention"]},
+    },
+    {"model_type": "gpt2", "vocab_size": 4, "n_embd": 32, "n_head": 1, "n_layer": 1, "n_positions": 64},
+    LLAMA | {"model_type": "bert", "architectures": ["BertForSequenceClassification"], "id2label": {"0": "score"}},
+]
+
+_PROJECTIONS = [
+    *(f"model.layers.0.self_attn.{part}_proj" for part in "qkvo"),
+    *(f"model.layers.0.mlp.{part}_proj" for part in ("gate", "up", "down")),
+]
+_NORMS = ["model.norm", "model.layers.0.input_layernorm", "model.layers.0.post_attention_layernorm"]
+TENSORS = {
+    "model.embed_tokens.weight": ["BF16", [4, 32]],
+    **{f"{name}.weight": ["F32", [32]] for name in _NORMS},
+    **{f"{name}.weight": ["F16", [32, 32]] for name in _PROJECTIONS},
+}
+
+
+def _quantized(config, **parts):
+    module = _PROJECTIONS[0]
+    kept = {name: tensor for name, tensor in TENSORS.items() if not name.startswith(module)}
+    tensors = kept | {f"{module}.{part}": tensor for part, tensor in parts.items()}
+    return {"config": LLAMA | {"quantization_config": config}, "tensors": tensors}
+
+
+_GROUPS = {"qzeros": ["I32", [1, 4]], "scales": ["F16", [1, 32]]}
+_COMPRESSED = {"quant_method": "compressed-tensors", "config_groups": {"all": {"weights": {"num_bits": 8}}}}
+QUANTIZED = [
+    _quantized({"quant_method": "awq", "bits": 4, "group_size": 32}, qweight=["I32", [32, 4]], **_GROUPS),
+    _quantized({"quant_method": "gptq", "group_size": 32}, qweight=["I32", [4, 32]], g_idx=["I32", [32]], **_GROUPS),
+    _quantized(_COMPRESSED | {"format": "int-quantized"}, weight=["I8", [32, 32]], weight_scale=["F32", [32, 1]]),
+    _quantized({"quant_method": "fp8"}, weight=["F8_E4M3", [32, 32]], weight_scale_inv=["F32", [1, 1]]),
+]
+
+ADAPTER = {
+    "config": {"peft_type": "LORA", "lora_alpha": 4, "use_rslora": False, "alpha_pattern": {"q_proj": 2}},
+    "tensors": {
+        f"base_model.model.{module}.lora_{half}.weight": ["F32", shape]
+        for module in _PROJECTIONS[:2]
+        for half, shape in {"A": [2, 32], "B": [32, 2]}.items()
+    },
+}
+
+_GGUF_TENSORS = {
+    "token_embd.weight": ["F16", [4, 32]],
+    **{f"{name}_norm.weight": ["F32", [32]] for name in ("output", "blk.0.attn", "blk.0.ffn")},
+    **{f"blk.0.attn_{part}.weight": ["Q8_0", [32, 32]] for part in ("q", "k", "v", "output")},
+    **{f"blk.0.ffn_{part}.weight": ["Q4_0", [32, 32]] for part in ("gate", "up", "down")},
+}
+_GGUF_METADATA = {
+    "llama.block_count": 1,
+    "llama.context_length": 64,
+    "llama.embedding_length": 32,
+    "llama.feed_forward_length": 32,
+    "llama.attention.head_count": 1,
+    "llama.attention.layer_norm_rms_epsilon": 1e-5,
+    "tokenizer.ggml.tokens": ["<s>", "a", "b", "ab"],
+    "tokenizer.ggml.token_type": [3, 1, 1, 1],
+    "tokenizer.ggml.bos_token_id": 0,
+    "tokenizer.ggml.eos_token_id": 0,
+    "tokenizer.chat_template": "{{ messages }}",
+}
+_BYTE_LEVEL = {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": "llama-bpe", "tokenizer.ggml.merges": ["a b"]}
+_SENTENCEPIECE = {"tokenizer.ggml.model": "llama", "tokenizer.ggml.scores": [0.0, -1.0, -2.0, -3.0]}
+GGUFS = [
+    {"metadata": _GGUF_METADATA | _BYTE_LEVEL, "tensors": {"rope_freqs.weight": ["F32", [16]]} | _GGUF_TENSORS},
+    {"metadata": _GGUF_METADATA | _SENTENCEPIECE | {"llama.rope.scaling.factor": 2.0}, "tensors": _GGUF_TENSORS},
+]
