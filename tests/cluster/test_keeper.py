@@ -1,11 +1,13 @@
 """When a replica is replaced, with small servers in place of replicas."""
 
 import asyncio
+import time
 
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
 from octavo.cluster import keeper
+from octavo.cluster.adapters import AdapterChanges
 from octavo.cluster.launch import Launch
 from octavo.core.server_settings import GatewaySettings
 from octavo.gateway.fleet import Fleet
@@ -44,7 +46,7 @@ def test_one_that_lives_but_fails_its_checks_is_replaced_until_a_start_succeeds(
     monkeypatch.setattr(keeper, "_UNWELL_FOR_S", 0.1)
     monkeypatch.setattr(keeper, "_LONGEST_PAUSE_S", 0.1)
     lives, fleet = Lives(), Fleet(GatewaySettings(health_interval=0.01), [])
-    kept = keeper.Keeper(Launch(0, {}, 0), fleet, "key", lambda: False)
+    kept = keeper.Keeper(Launch(0, {}, 0), fleet, "key", AdapterChanges(), lambda: False)
 
     async def run():
         async with RawTestServer(lives.answer) as server:
@@ -61,3 +63,30 @@ def test_one_that_lives_but_fails_its_checks_is_replaced_until_a_start_succeeds(
     asyncio.run(asyncio.wait_for(run(), 60))
     assert lives.ended == [1, 2, 3]
     assert "again in 0 s: its /health answers 503" in caplog.text and "again in 0.1 s: out of memory" in caplog.text
+
+
+def test_time_in_which_the_front_stood_still_does_not_count_against_a_replica(monkeypatch):
+    monkeypatch.setattr(keeper, "_UNWELL_FOR_S", 0.5)
+    lives, fleet = Lives(), Fleet(GatewaySettings(), [])  # it is not maintained, so only the keeper checks
+    kept = keeper.Keeper(Launch(0, {}, 0), fleet, "key", AdapterChanges(), lambda: False)
+    looks = []
+
+    def failure():
+        if kept.has_served:
+            looks.append(1)
+            kept.replica.problem = "it does not answer" if len(looks) == 1 else None
+            time.sleep(0.6 * (len(looks) == 1))
+
+    lives.failure = failure
+
+    async def run():
+        async with RawTestServer(lives.answer) as server:
+            lives.base = f"http://127.0.0.1:{server.port}"
+            task = asyncio.create_task(kept.keep(lives))
+            await until(lambda: len(looks) > 1 or lives.ended)
+            assert not lives.ended
+            task.cancel()
+            await asyncio.wait([task])
+            await fleet.replicas[f"{lives.base}/1"].close()
+
+    asyncio.run(asyncio.wait_for(run(), 60))

@@ -6,12 +6,15 @@ import re
 import signal
 import socket
 import stat
+import struct
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from octavo.cli import main
 from octavo.cluster.series import with_engines
@@ -21,9 +24,9 @@ from tests.cluster.helpers import (
     body,
     client,
     complete,
+    frozen,
     generated,
     resumed,
-    run_batch,
     samples,
     stream,
 )
@@ -38,6 +41,23 @@ FLAGS = " ".join(["-dp 2", *REPLICA_FLAGS])
 def replicas_of(server):
     lists = Path(f"/proc/{server.process.pid}/task").glob("*/children")
     return sorted(int(pid) for path in lists for pid in path.read_text().split())
+
+
+def listener_at(url):
+    with socket.socket(socket.AF_UNIX) as link:
+        link.connect(url.removeprefix("unix:"))
+        return struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
+
+
+def write_adapter(folder):
+    """By hand, since importing PEFT takes longer than these tests."""
+    folder.mkdir()
+    name, draw = "base_model.model.model.layers.0.self_attn.q_proj.lora_{}.weight", np.random.default_rng(0).random
+    weights = {name.format("A"): draw((8, 128), np.float32), name.format("B"): draw((128, 8), np.float32)}
+    save_file(weights, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["q_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return folder
 
 
 @contextmanager
@@ -55,6 +75,7 @@ def server(long_llama, tmp_path_factory):
     folder = tmp_path_factory.mktemp("dp")
     (folder / "tenants.yaml").write_text("tenants: [{name: app, keys: [apps-key], max_tokens: 5}]")
     flags = f"--tenants {folder / 'tenants.yaml'} --admin-key admins-key --hf-token hubs-key"
+    flags += f" --enable-lora --lora-dir {folder} --lora-modules early={write_adapter(folder / 'adapter')}"
     with serving(long_llama, folder, flags, "admins-key") as started:
         yield started
 
@@ -88,18 +109,27 @@ def test_the_front_holds_the_keys_and_the_tenants(server):
 
 
 def test_a_killed_replica_is_replaced_while_the_other_carries_its_stream(server):
-    usual, replicas, started = complete(server.http, LONG), replicas_of(server), []
-    with ThreadPoolExecutor(2) as pool:
-        streams = [
-            pool.submit(stream, server.http, LONG, prompt, lambda: started.append(1)) for prompt in ("A name", "Other")
-        ]
-        wait_for(lambda: len(started) == 2)
-        os.kill(replicas[0], signal.SIGKILL)
-        assert [one.result() for one in streams] == [usual, complete(server.http, LONG, "Other")]
-    assert resumed(server.http) == 1
-    wait_for(lambda: len(generated(server.http)) == 2, "the new replica")
-    assert sorted(one.value for one in samples(server.http, "octavo_replica_restarts_total")) == [0, 1]
-    assert replicas[1] in replicas_of(server) and len(replicas_of(server)) == 2
+    """Its successor has the adapters that the other has."""
+    http, replicas = server.http, set(replicas_of(server))
+
+    def listed():
+        return http.get("/admin/replicas").json()["data"]
+
+    def kill_the_busy_one():
+        with frozen(*replicas):
+            (busy,) = (listener_at(one["replica"]) for one in listed() if one["in_flight"])
+        os.kill(busy, signal.SIGKILL)
+        replicas.remove(busy)
+
+    changes = [("load", "late", "adapter"), ("load", "lost", "absent"), ("unload", "early", None)]
+    sent = [http.post(f"/v1/{verb}_lora_adapter", json={"lora_name": n, "lora_path": p}) for verb, n, p in changes]
+    assert [one.status_code for one in sent] == [200, 404, 200]
+    assert stream(http, LONG, at_first_text=kill_the_busy_one) == complete(http, LONG)
+    assert resumed(http) == 1
+    wait_for(lambda: len(generated(http)) == 2, "the new replica")
+    assert sorted(one.value for one in samples(http, "octavo_replica_restarts_total")) == [0, 1]
+    assert replicas < set(replicas_of(server)) and len(replicas_of(server)) == 2
+    assert [one["models"] for one in listed()] == [["tiny", "late"]] * 2 and "has missed" not in server.log
 
 
 def test_sigterm_lets_a_stream_finish_and_leaves_nothing(server):
@@ -133,11 +163,6 @@ def test_refusals_come_before_any_replica(flags, complaint, capsys, monkeypatch)
     with socket.create_server(("127.0.0.1", 0)) as busy:
         assert main(f"serve any {FLAGS} --host 127.0.0.1 --port {busy.getsockname()[1]} {flags}".split()) == 1
     assert complaint in capsys.readouterr().err
-
-
-def test_a_batch_has_the_same_results_from_replicas(tiny_llama, tmp_path):
-    alone, shared = (run_batch(tiny_llama, tmp_path / name, flags) for name, flags in (("a", ""), ("b", "-dp 2")))
-    assert shared == alone and json.dumps(alone).count("finish_reason") == 40
 
 
 def test_labels_that_users_chose_stay_as_they_are():

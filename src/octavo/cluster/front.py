@@ -12,9 +12,11 @@ from dataclasses import fields, replace
 from typing import Any
 
 from prometheus_client.core import Metric
+from starlette.types import ASGIApp
 
 from octavo.api.relay import Gateway, Relay
 from octavo.cluster import ClusterSettings
+from octavo.cluster.adapters import AdapterChanges
 from octavo.cluster.keeper import Keeper
 from octavo.cluster.launch import Launch, Placer
 from octavo.cluster.series import with_engines
@@ -49,6 +51,10 @@ class ReplicatedServer(Gateway):
         level, count = logging.getLogger("octavo").getEffectiveLevel(), given[ClusterSettings].data_parallel_size
         self.relay.adopt([Launch(index, own, level) for index in range(count)], names[0], self)
 
+    def _build(self) -> tuple[Relay, ASGIApp]:
+        relay, app = super()._build()
+        return relay, self.relay.adapters.noting(app)
+
 
 def _behind_the_front(server: ServerSettings, key: str) -> ServerSettings:
     plain = FrontSettings(
@@ -62,8 +68,8 @@ class _Keeping(Relay):
     loaded = False  # every replica has served
 
     def adopt(self, launches: list[Launch], model_name: str, host: Gateway) -> None:
-        key = str(self.settings.upstream_api_key)
-        self._keepers = [Keeper(launch, self.fleet, key, lambda: self.stopping) for launch in launches]
+        key, self.adapters = str(self.settings.upstream_api_key), AdapterChanges()
+        self._keepers = [Keeper(launch, self.fleet, key, self.adapters, lambda: self.stopping) for launch in launches]
         self._engine, self._model_name, self._host = launches[0].given[EngineSettings], model_name, host
 
     def check_health(self) -> None:

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Callable
 
+from octavo.cluster.adapters import AdapterChanges
 from octavo.cluster.launch import Launch, Placer, Running
 from octavo.core.errors import StartupError
 from octavo.gateway.fleet import Fleet
@@ -19,8 +20,11 @@ _LONGEST_PAUSE_S = 30.0
 
 
 class Keeper:
-    def __init__(self, launch: Launch, fleet: Fleet, key: str, is_stopping: Callable[[], bool]) -> None:
+    def __init__(
+        self, launch: Launch, fleet: Fleet, key: str, adapters: AdapterChanges, is_stopping: Callable[[], bool]
+    ) -> None:
         self._launch, self._fleet, self._key, self._is_stopping = launch, fleet, key, is_stopping
+        self._adapters = adapters
         self.index = launch.index
         self.replica: Replica | None = None  # while it is in the fleet
         self.has_served = False
@@ -54,7 +58,7 @@ class Keeper:
                 if probe:
                     await probe.check()
                     if probe.problem is None:
-                        self.replica = self._fleet.add(probe.url)
+                        await self._join(probe)
                         return None
                 await asyncio.sleep(_LOOK_EVERY_S)
             return failure
@@ -62,16 +66,22 @@ class Keeper:
             if probe:
                 await probe.close()
 
+    async def _join(self, probe: Replica) -> None:
+        async with self._adapters.lock:
+            await self._adapters.repeat(probe)
+            self.replica = self._fleet.add(probe.url)
+            await asyncio.wait([self.replica.check()])
+        self.has_served = True
+
     async def _watch(self, running: Running) -> str:
-        replica = self.replica
+        """Counts looks and not seconds: while this process is swamped or stopped, its checks of any replica fail."""
+        replica, unwell = self.replica, 0
         assert replica
         try:
-            await asyncio.wait([replica.check()])
-            self.has_served, well = True, time.monotonic()
             while not (failure := running.failure()):
                 if replica.problem is None or self._is_stopping():
-                    well = time.monotonic()
-                elif time.monotonic() - well > _UNWELL_FOR_S:
+                    unwell = 0
+                elif (unwell := unwell + 1) * _LOOK_EVERY_S > _UNWELL_FOR_S:
                     return replica.problem
                 await asyncio.sleep(_LOOK_EVERY_S)
             return failure
