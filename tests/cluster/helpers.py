@@ -117,7 +117,6 @@ def load(http, tokens=100, users=3):
 
 def run_batch(model, folder, flags, **variables):
     """Forty requests and a bad one. Gives what the results say, without what differs between runs."""
-    folder.mkdir()
     bodies = [*(body(16, f"{number} names") for number in range(40)), body(-1)]
     lines = [{"custom_id": str(number), "url": "/v1/completions", "body": one} for number, one in enumerate(bodies)]
     (folder / "in").write_text("\n".join(map(json.dumps, lines)))
@@ -126,3 +125,10 @@ def run_batch(model, folder, flags, **variables):
         assert batch.process.wait(240) == 0 and "Traceback" not in batch.log, batch.log
     results = map(json.loads, (folder / "out").read_text().splitlines())
     return [(one["custom_id"], one["response"]["body"].get("choices"), one["error"]) for one in results]
+
+
+@pytest.fixture(scope="session")
+def usual_batch(tiny_llama, tmp_path_factory):
+    results = run_batch(tiny_llama, tmp_path_factory.mktemp("batch"), "")
+    assert json.dumps(results).count("finish_reason") == 40
+    return results

@@ -56,8 +56,8 @@ def test_ray_holds_replicas_and_their_ranks_until_the_server_is_killed(tiny_llam
         wait_for(lambda: not any(map(alive, processes)), "the replicas and ranks to end")
 
 
-def test_a_batch(tiny_llama, tmp_path, cluster):
-    assert run_batch(tiny_llama, tmp_path / "ray", ON_RAY, **cluster[1]) == run_batch(tiny_llama, tmp_path / "one", "")
+def test_a_batch(tiny_llama, tmp_path, cluster, usual_batch):
+    assert run_batch(tiny_llama, tmp_path, ON_RAY, **cluster[1]) == usual_batch
 
 
 def test_replicas_take_the_most_threads_that_all_can_have():

@@ -1,10 +1,11 @@
 """Replicas for this process's own use, as `api.local` gives one engine."""
 
+import asyncio
 import secrets
 import threading
 from collections.abc import Mapping
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +20,7 @@ from octavo.core.settings import EngineSettings
 
 _USUAL_SEQUENCES = 256
 _LOOK_EVERY_S = 0.05
+_NEW_IN_A_TURN, _LONGEST_TURN_S = 16, 60.0
 _FOREVER = aiohttp.ClientTimeout()
 _NOT_LISTENING: dict[str, Any] = {
     **dict.fromkeys(("tenants", "redis", "root_path", "ssl_certfile", "ssl_keyfile", "ssl_ca_certs", "ssl_ciphers")),
@@ -35,6 +37,7 @@ class ReplicatedApi:
         settings = replace(given[ServerSettings], uds=self._socket, api_key=(self._key,), **_NOT_LISTENING)
         self._server = ReplicatedServer({**given, ServerSettings: settings})
         self._ended: Future[None] = Future()
+        self._entrance = asyncio.Semaphore(_NEW_IN_A_TURN)
         thread = threading.Thread(target=self._serve, name="octavo-front", daemon=True)
         thread.start()
         resources.callback(thread.join)
@@ -52,6 +55,7 @@ class ReplicatedApi:
     async def post(self, path: str, body: bytes) -> tuple[int, bytes]:
         """The status and the body of the answer. The loss of a replica is no answer, and raises."""
         headers = {"authorization": f"Bearer {self._key}", "content-type": "application/json"}
+        await self._await_turn()
         try:
             async with (
                 aiohttp.UnixConnector(self._socket) as connector,
@@ -65,6 +69,13 @@ class ReplicatedApi:
         if status == 502:
             raise EngineError("a replica failed, and no other could take over its request: run again to continue")
         return status, answer
+
+    async def _await_turn(self) -> None:
+        """Thousands of new requests in one turn of the front's loop would make its checks of the replicas time out."""
+        async with self._entrance:
+            with suppress(RuntimeError, asyncio.TimeoutError):  # if the front has ended, the request finds that
+                turn = asyncio.run_coroutine_threadsafe(asyncio.sleep(0), self._server.loop)
+                await asyncio.wait_for(asyncio.wrap_future(turn), _LONGEST_TURN_S)
 
     def _serve(self) -> None:
         try:
