@@ -21,6 +21,7 @@ EVERYTHING = {
             "queue_timeout": 2.5,
             "replicas": {
                 "count": 0,
+                "startupSeconds": 7200,
                 "autoscaling": {"enabled": False},
                 "image": {"tag": "cuda"},
                 "args": ["--hf-overrides", '{"a": "b: #c"}'],
@@ -90,6 +91,11 @@ def test_a_pool_overrides_the_replicas_values(chart):
     assert [one["spec"].get("replicas") for one in chart["Deployment"].values()] == [2, None, 0]
     (scaler,) = chart["HorizontalPodAutoscaler"].values()
     assert scaler["spec"]["scaleTargetRef"]["name"] == "llm-pool-short"
+
+
+def test_the_gateways_rollout_waits_for_the_slowest_pool(chart):
+    gateway, *pools = (one["spec"].get("progressDeadlineSeconds", 600) for one in chart["Deployment"].values())
+    assert gateway == max(pools) > 7200
 
 
 def test_numbers_reach_octavo_as_they_were_given(chart, tmp_path):

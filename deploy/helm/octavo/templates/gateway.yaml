@@ -25,6 +25,9 @@ metadata:
   {{- include "octavo.metadata" $it | nindent 2 }}
 spec:
   replicas: {{ .Values.gateway.count }}
+  {{- $startup := .Values.replicas.startupSeconds }}
+  {{- range .Values.pools }}{{ $startup = max $startup (dig "replicas" "startupSeconds" 0 .) }}{{ end }}
+  progressDeadlineSeconds: {{ add $startup 600 }} # a gateway is ready only once a replica is
   strategy:
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   selector:
