@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from octavo.checkpoints import open_checkpoint
+from octavo.cli import main
 from octavo.core.errors import EngineError, StartupError
 from octavo.core.keywords import engine_settings
 from octavo.executors import open_executor
@@ -45,6 +46,12 @@ def test_a_following_host_ends_well_when_the_first_does(tiny_llama, tmp_path):
         assert first.ready().complete()[0] == first.ask("/health")[0] == 200
         first.process.terminate()
         assert (first.process.wait(60), second.process.wait(60)) == (0, 0), first.log + second.log
+
+
+def test_a_following_host_refuses_replicas_as_the_first_does(tiny_llama, monkeypatch, capsys):
+    monkeypatch.setattr("octavo.executors.follow", lambda settings: None)  # it would wait for host 0
+    assert main(f"serve {tiny_llama} -tp 2 --nnodes 2 --node-rank 1 -dp 2".split()) == 1
+    assert "cannot span --nnodes" in capsys.readouterr().err
 
 
 def test_no_rank_outlives_a_first_that_is_killed_before_they_meet(tiny_llama, tmp_path):

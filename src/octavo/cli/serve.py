@@ -28,14 +28,14 @@ def run(given: Given) -> None:
     models = own_settings(listing.models, SERVE.flags, []) if listing.models else []  # `read` has told of problems
     if given[ServeSettings].dry_run:
         _dry_run(given, models)
+    elif given[ClusterSettings].data_parallel_size > 1:
+        line_up(engine, server, models)  # refuses a bad list once, before any replica starts
+        serve_replicas(given.settings)
     elif engine.node_rank:
         from octavo.api.server import within_budget
         from octavo.executors import follow
 
         follow(within_budget(line_up(engine, server, models or [{}])[0].engine, listing.memory_budget))
-    elif given[ClusterSettings].data_parallel_size > 1:
-        line_up(engine, server, models)  # refuses a bad list once, before any replica starts
-        serve_replicas(given.settings)
     else:
         from octavo.api import serve
 
