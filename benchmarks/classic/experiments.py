@@ -68,9 +68,9 @@ async def concurrency(bench: Bench) -> Table:
 
 
 async def prefix_caching(bench: Bench) -> Table:
-    shared = _common(await bench.token_ids(bench.chats(3, system=True)))
-    cached = await bench.send(bench.chats(100, system=True))
     plain = await bench.send(bench.chats(100, system=True), "--no-enable-prefix-caching")
+    cached = await bench.send(bench.chats(100, system=True))
+    shared = _common(await bench.token_ids(bench.chats(3, system=True)))
     rows = [
         {"Prefix caching": name, "Hit rate": _hit_rate(result)}
         | _speeds(result)
@@ -94,7 +94,9 @@ async def batch_size(bench: Bench) -> Table:
             "Mean latency, s": fmean(record.e2el for record in result.records),
         }
         rows.append({"Batch": size} | _speeds(result) | latencies)
-    return "A batch is sent at once. Latency runs to a request's last token.", rows
+    setup = "A batch is sent at once. Latency runs to a request's last token."
+    blank = " A step is blank if an answer ended before the last prompt was read."
+    return setup + blank * any(None in row.values() for row in rows), rows
 
 
 async def chunked_prefill(bench: Bench) -> Table:
@@ -183,9 +185,9 @@ def _hit_rate(result: Result) -> str:
 
 # In the order that starts the fewest servers.
 EXPERIMENTS = {
+    "c": ("Prefix caching", prefix_caching),
     "b": ("Concurrent requests", concurrency),
     "d": ("Batch size", batch_size),
-    "c": ("Prefix caching", prefix_caching),
     "e": ("Chunked prefill", chunked_prefill),
     "f": ("A small pool", small_pool),
     "a": ("Against Transformers", against_transformers),

@@ -48,10 +48,10 @@ def test_an_experiment_that_fails_does_not_cost_the_others(monkeypatch, capsys):
     async def sound(bench):
         return "", [{"Seconds": 1.5}]
 
-    for letter, experiment in zip("bca", (refused, broken, sound), strict=True):
+    for letter, experiment in zip("cba", (refused, broken, sound), strict=True):
         monkeypatch.setitem(EXPERIMENTS, letter, ("Title", experiment))
     monkeypatch.setattr(sys, "argv", ["classic", "--only", "abc"])
-    with pytest.raises(SystemExit, match="--only bc"):
+    with pytest.raises(SystemExit, match="--only cb"):
         main()
     said = capsys.readouterr()
     assert "### (a)" in said.out and "no room" in said.err and "KeyError" in said.err

@@ -1,11 +1,8 @@
 """A plan is compared with what the engine then does."""
 
 import json
-import os
 import random
 import shutil
-import subprocess
-import sys
 
 import pytest
 
@@ -90,26 +87,17 @@ def test_as_many_sequences_as_fit_run_without_preemption_and_more_do_not(folder,
     assert preemptions(int(fit * 1.15) + bool(window)) > 0
 
 
-def test_the_gpu_plan_has_the_cuda_backends_sizes(tiny_llama):
-    script = """if True:
-        import sys
-        from octavo.bench.plan.memory import Hardware, find_footprint
-        from octavo.bench.plan.outline import read_outline
-        from octavo.checkpoints import open_checkpoint
-        from octavo.core.settings import EngineSettings
-        from octavo.executors import open_executor
+@pytest.mark.parametrize("flags", [{}, {"kv_cache_dtype": "fp8", "dtype": "float32"}])
+def test_the_gpu_plan_has_the_cuda_backends_sizes(tiny_llama, flags):
+    from tests.cuda.ahead_of_time import card, launches, load
 
-        for flags in ({}, {"kv_cache_dtype": "fp8", "dtype": "float32"}):
-            settings = EngineSettings(model=sys.argv[1], device="cuda", kv_cache_memory_bytes=1 << 20, **flags)
-            footprint = find_footprint(read_outline(settings), settings, Hardware("L4"))
-            executor = open_executor(open_checkpoint(settings), settings)
-            assert footprint.pool == sum(pages.nbytes for pages in executor.runner.model.pool)
-            assert footprint.capacity.rows == executor.capacity.rows
-            assert footprint.needs.precision == executor.device.precision
-    """
-    environment = os.environ | {"TRITON_INTERPRET": "1"}
-    result = subprocess.run([sys.executable, "-c", script, tiny_llama], env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+    settings = EngineSettings(model=tiny_llama, device="cuda", kv_cache_memory_bytes=1 << 20, **flags)
+    footprint = find_footprint(outline := read_outline(settings), settings, Hardware("L4"))
+    with launches(89):
+        executor = load(card(89, footprint.memory), outline.program, settings, outline.config.context)
+    assert footprint.pool == sum(pages.nbytes for pages in executor.runner.model.pool)
+    assert footprint.capacity.rows == executor.capacity.rows
+    assert footprint.needs.precision == executor.device.precision
 
 
 def test_a_config_is_enough_even_for_a_model_larger_than_this_machine(tmp_path, capsys):
