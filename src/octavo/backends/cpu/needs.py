@@ -38,12 +38,15 @@ def memory() -> tuple[int, int, int]:
     return platform.usable_memory(), platform.usable_memory(), RUNTIME_BYTES
 
 
-def needs(
-    program: Program, weights: WeightSource, settings: EngineSettings, model_context: int, memory: int | None = None
+def needs(program: Program, weights: WeightSource, settings: EngineSettings, model_context: int) -> Needs:
+    return needs_on(platform.usable_memory(), program, weights, settings, model_context)
+
+
+def needs_on(
+    memory: int, program: Program, weights: WeightSource, settings: EngineSettings, model_context: int
 ) -> Needs:
-    """`memory` is that of another machine."""
-    machine = _native.Machine(instruction_set(), 1)
-    return lay_out(machine, program, weights, settings, model_context, memory or platform.usable_memory()).needs
+    """On a machine like this one, with that memory."""
+    return lay_out(_native.Machine(instruction_set(), 1), program, weights, settings, model_context, memory).needs
 
 
 def lay_out(

@@ -49,11 +49,13 @@ def unmeasured_bytes(layers: int) -> int:
     return _SLACK + _ROUNDING * layers
 
 
-def needs(
-    program: Program, weights: WeightSource, settings: EngineSettings, model_context: int, gpu: Gpu | None = None
-) -> Needs:
+def needs(program: Program, weights: WeightSource, settings: EngineSettings, model_context: int) -> Needs:
+    return needs_on(find_gpu(), program, weights, settings, model_context)
+
+
+def needs_on(gpu: Gpu, program: Program, weights: WeightSource, settings: EngineSettings, model_context: int) -> Needs:
     """`gpu` need not be here, since tensors are laid out on torch's meta device."""
-    gpu, numerics = replace(gpu or find_gpu(), device=torch.device("meta")), choose_numerics(settings, weights)
+    gpu, numerics = replace(gpu, device=torch.device("meta")), choose_numerics(settings, weights)
     limits = choose_limits(gpu, program, settings, model_context)
     codings = {} if settings.quantization else stored_codings(program, weights)
     groups = cache_groups(program, settings.max_model_len or model_context)

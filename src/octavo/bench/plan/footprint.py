@@ -44,11 +44,11 @@ class Footprint:
 def cpu_footprint(outline: Outline, settings: EngineSettings, memory: int | None, sharers: int) -> Footprint:
     """`memory` is that of another machine. `sharers` are the replicas and ranks that divide the machine."""
     from octavo.backends.cpu import platform
-    from octavo.backends.cpu.needs import RUNTIME_BYTES, needs
+    from octavo.backends.cpu.needs import RUNTIME_BYTES, needs_on
 
     threads = settings.threads or threads_of_each(sharers) or max(platform.usable_cores() // sharers, 1)
     settings, memory = with_cpu_variables(replace(settings, threads=threads)), memory or platform.usable_memory()
-    found = needs(outline.program, outline.weights, settings, outline.config.context, memory)
+    found = needs_on(memory, outline.program, outline.weights, settings, outline.config.context)
     allowed = int(memory * settings.gpu_memory_utilization / sharers)
     capacity = _fit(found, settings, outline.config.context, allowed - RUNTIME_BYTES)
     return Footprint(f"CPU, {threads} thread{'s' * (threads > 1)}", memory, found, RUNTIME_BYTES, capacity)
@@ -57,11 +57,11 @@ def cpu_footprint(outline: Outline, settings: EngineSettings, memory: int | None
 def cuda_footprint(outline: Outline, settings: EngineSettings, card: tuple[str, int] | None) -> Footprint:
     """`card` is the name and the memory of one that is not here."""
     from octavo.backends.cuda.gpu import Gpu, find_gpu
-    from octavo.backends.cuda.needs import needs, takeable
+    from octavo.backends.cuda.needs import needs_on, takeable
 
     name, memory = card or ((here := find_gpu()).name, here.memory)
     gpu, context = Gpu(import_module("torch").device("meta"), name, 80, 1, memory), outline.config.context
-    found = needs(outline.program, outline.weights, settings, context, gpu)
+    found = needs_on(gpu, outline.program, outline.weights, settings, context)
     allowed = min(int(settings.gpu_memory_utilization * memory), takeable(memory - _DRIVER_BYTES))
     return Footprint(name, memory, found, 0, _fit(found, settings, context, allowed), exact=False)
 
