@@ -97,6 +97,8 @@ def test_a_server_that_dies_ends_the_sweep(sweep):
     found = sweep(slots=8, first=0.1, gap=0.04, dies_after=3)
     assert [bool(stage.failed) for stage in found.stages] == [False, False, True]
     assert "stopped answering" in found.warnings[0] and not found.interrupted
+    found = sweep(slots=8, first=0.1, gap=0.04, most=1, dies_after=2)
+    assert "requests failed even there" in " ".join(found.verdict())  # easier targets would not help
 
 
 @pytest.mark.parametrize(("hits", "warned"), [(0, False), (90, True)])

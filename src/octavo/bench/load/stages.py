@@ -125,7 +125,8 @@ class Sweep:
             limit = f"; {missed.load} missed" if missed else ""
             lines.append(f"The highest rate with {self.judged_by} is {best.load}{limit}.")
         elif rates := [stage for stage in self.stages if stage.request_rate]:
-            lines.append(f"No rate down to {rates[-1].load} kept {self.judged_by}: ease them, or raise --rate-steps.")
+            remedy = "requests failed even there" if rates[-1].failed else "ease them, or raise --rate-steps"
+            lines.append(f"No rate down to {rates[-1].load} kept {self.judged_by}: {remedy}.")
         if failing := next((stage for stage in self.stages if stage.failed), None):
             lines.append(f"Requests first failed at {failing.load}: {next(iter(failing.failures), '')}")
         return lines
