@@ -1,9 +1,11 @@
 """Routing, health and discovery, with replicas that are not octavo."""
 
+import asyncio
 import itertools
 import json
 import random
 import socket
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,6 +16,7 @@ from octavo.api.dialect import Generating
 from octavo.api.dialects import DIALECTS
 from octavo.api.lengths import LENGTH_FIELDS
 from octavo.api.relay.sketch import sketch_of
+from octavo.gateway.replica import Replica
 from octavo.gateway.routing import Router, Target, prefix_of
 from octavo.gateway.tenants import Tenant
 from tests.api.helpers import events_of, eventually, serving, user
@@ -151,6 +154,23 @@ def test_requests_leave_a_replica_that_is_stuck():
         eventually(lambda: stuck.open)
         stuck.healthy = False
         assert call.result().status_code == 200 and len(sound.requests) == 1
+
+
+def test_a_gateway_that_is_swamped_does_not_blame_its_replica(monkeypatch):
+    monkeypatch.setattr("octavo.gateway.replica._CHECK_SECONDS", 0.01)
+    monkeypatch.setattr("octavo.gateway.replica._STALL_SECONDS", 0.01)
+
+    async def run(url):
+        replica = Replica(url=url)
+        replica.problem = None
+        for _ in range(3):
+            asyncio.get_running_loop().call_later(0.001, time.sleep, 0.05)
+            await replica.check()
+        await replica.close()
+        return replica.problem
+
+    with socket.create_server(("127.0.0.1", 0)) as unheard:
+        assert asyncio.run(run(f"http://127.0.0.1:{unheard.getsockname()[1]}")) is None
 
 
 def test_a_caller_who_leaves_is_followed_by_the_gateway():

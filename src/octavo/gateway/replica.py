@@ -5,6 +5,7 @@ import errno
 import logging
 import math
 import re
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -21,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 UNREACHABLE = (aiohttp.ClientError, asyncio.TimeoutError, OSError)
 
-_CHECK = aiohttp.ClientTimeout(total=3)
+_CHECK_SECONDS, _STALL_SECONDS = 3.0, 0.5
 _CONNECT = aiohttp.ClientTimeout(sock_connect=3)
 _IDLE_SECONDS = 4  # uvicorn, under octavo and vLLM alike, closes an idle connection after 5
 _SILENCES_TO_EJECT, _SILENCES_TO_ABANDON = 2, 3
@@ -96,7 +97,8 @@ class Replica(Target):
 
     async def fetch(self, path: str) -> tuple[aiohttp.ClientResponse, bytes]:
         terms = wire.Terms(wire.VERSION, "0" * 16, "gateway")
-        async with await self.request("GET", path, {wire.TERMS_HEADER: terms.header()}, timeout=_CHECK) as response:
+        patience = aiohttp.ClientTimeout(total=_CHECK_SECONDS)
+        async with await self.request("GET", path, {wire.TERMS_HEADER: terms.header()}, timeout=patience) as response:
             return response, await response.read()
 
     def check(self) -> asyncio.Task[None]:
@@ -120,9 +122,12 @@ class Replica(Target):
             await self._session.close()
 
     async def _check(self) -> None:
+        began = time.monotonic()
         try:
             problem, alive = await self._examine()
         except UNREACHABLE as error:
+            if time.monotonic() - began > _CHECK_SECONDS + _STALL_SECONDS:
+                return  # even the timeout came late, so it is the gateway that is swamped
             # A closed port may belong to a server that is finishing its last requests. Silence means that it is gone.
             alive = getattr(error, "errno", None) in (errno.ECONNREFUSED, errno.ENOENT)
             self.was_down |= alive
