@@ -7,6 +7,7 @@ import argparse
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from octavo.backends.cpu import _native
@@ -59,6 +60,7 @@ def run_tests(folder, runtime, tests):
         "ASAN_OPTIONS": "detect_leaks=0",  # Python keeps memory until it exits; the self-check looks for leaks
         "UBSAN_OPTIONS": "print_stacktrace=1",
         "TSAN_OPTIONS": "halt_on_error=1",
+        "OPENBLAS_NUM_THREADS": "1",  # its threads use locks that the sanitizer cannot see
     }
     (module,) = folder.glob("_native*.so")
     run(sys.executable, "-c", _PYTEST_ON_MODULE, module, *tests, env=os.environ | variables)
@@ -73,10 +75,12 @@ def main():
     parser.add_argument("--tests", nargs=argparse.REMAINDER, default=TESTS, help="pytest's arguments")
     given = parser.parse_args()
     isas = given.isas or _native.instruction_sets()[: 1 if given.quick else None]
-    for name in [given.only] if given.only else SANITIZERS:
-        (sanitize, runtime), folder = SANITIZERS[name], given.folder.resolve() / name
+    folders = {name: given.folder.resolve() / name for name in ([given.only] if given.only else SANITIZERS)}
+    with ThreadPoolExecutor() as pool:  # one file takes most of a build's time
+        list(pool.map(lambda name: build(folders[name], SANITIZERS[name][0], isas, self_check=True), folders))
+    for name, folder in folders.items():
+        sanitize, runtime = SANITIZERS[name]
         print(f"-fsanitize={sanitize} on {', '.join(isas)}", flush=True)
-        build(folder, sanitize, isas, self_check=True)
         run(folder / "self_check")
         if not given.quick:
             build(folder, sanitize, isas, self_check=False)

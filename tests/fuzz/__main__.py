@@ -4,7 +4,7 @@ An input that shows a fault is saved, and the inputs that reached new code are w
 """
 
 import argparse
-import io
+import gc
 import logging
 import multiprocessing
 import os
@@ -13,17 +13,22 @@ import re
 import sys
 import tempfile
 import warnings
-from contextlib import redirect_stderr
 from pathlib import Path
+from types import FunctionType
 
 import atheris
 
+import octavo.checkpoints.gguf  # the product imports these two only when it needs them
+import octavo.cli.config_file  # noqa: F401
 from tests.fuzz.mutation import mutated
+from tests.fuzz.targets import TARGETS
 
-with atheris.instrument_imports(include=["octavo"]), redirect_stderr(io.StringIO()):  # it names every module
-    import octavo.checkpoints.gguf  # the product imports these two only when it needs them
-    import octavo.cli.config_file  # noqa: F401
-    from tests.fuzz.targets import TARGETS
+
+def instrument():
+    """atheris's import hook does not work with an editable install."""
+    for function in gc.get_objects():
+        if type(function) is FunctionType and str(function.__module__).startswith("octavo."):
+            atheris.instrument_func(function)
 
 
 def fuzz(target, seconds, kept, scratch):
@@ -53,6 +58,7 @@ def main():
     parser.add_argument("--seconds", type=int, default=300, help="for each target")
     parser.add_argument("--folder", type=Path, default=Path("build/fuzz"))
     given, faults = parser.parse_args(), 0
+    instrument()
     for name in given.targets:
         kept = given.folder / name
         (kept / "corpus").mkdir(parents=True, exist_ok=True)
