@@ -10,6 +10,7 @@ from octavo.text.tools import function_of, json_text
 Message = dict[str, Any]
 
 RESULT_ROLES = ("tool", "function", "ipython")
+MAX_MESSAGES = 32_768
 MAX_ARGUMENT_NESTING = 64
 
 # Some templates spell a control token from the role, so it cannot be free text.
@@ -30,6 +31,8 @@ def normalize_messages(messages: object, knows_developer: bool, keep_parts: bool
     """Content becomes a string, unless parts are kept. The arguments of calls become mappings."""
     if not isinstance(messages, list | tuple) or not messages:
         raise InvalidRequestError("messages must be a list of at least one message", "messages")
+    if len(messages) > MAX_MESSAGES:
+        raise InvalidRequestError(f"there are {len(messages)} messages: send at most {MAX_MESSAGES}", "messages")
     normal = [_normalize(message, f"messages[{index}]", keep_parts) for index, message in enumerate(messages)]
     if knows_developer or all(message["role"] != "developer" for message in normal):
         return normal

@@ -18,6 +18,9 @@ from octavo.text.tools import read_tools
 logger = logging.getLogger(__name__)
 
 _CHARACTERS_WORTH_A_CHECK = 1 << 18
+_USUAL_TOKEN_LENGTH = 5  # in characters; a text that would fit at this rate is not tokenized twice
+_SLICE_LENGTH = 1 << 16
+_TOKENS_FROM_A_CUT = 256  # far more than cutting a text in two can add
 
 
 class Prompt(NamedTuple):
@@ -123,9 +126,12 @@ class PromptEncoder:
 
     def _refuse_hopeless(self, text: str, param: str) -> None:
         """Spare the seconds and gigabytes that it takes to tokenize a text that cannot possibly fit."""
-        if len(text) > _CHARACTERS_WORTH_A_CHECK:
-            least = len(text) // self._tokenizer.longest_token
-            if least >= self._context:
+        if len(text) <= max(_CHARACTERS_WORTH_A_CHECK, _USUAL_TOKEN_LENGTH * self._context):
+            return
+        least, counted = len(text) // self._tokenizer.longest_token, 0
+        for start in range(0, len(text), _SLICE_LENGTH):
+            counted += len(self._tokenizer.encode(text[start : start + _SLICE_LENGTH], False)) - _TOKENS_FROM_A_CUT
+            if (least := max(least, counted)) >= self._context:
                 raise self._too_long(f"at least {least}", param)
 
     def _check(self, ids: Collection[Any], param: str) -> tuple[int, ...]:

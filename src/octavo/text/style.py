@@ -11,7 +11,7 @@ from octavo.core.settings import EngineSettings
 from octavo.text.messages import Message, text_part
 from octavo.text.parsers import selection
 from octavo.text.parsers.calls import CallFormat
-from octavo.text.templates import compile_template
+from octavo.text.templates import TemplateLimitError, compile_template
 from octavo.text.tokenizer import Tokenizer
 
 _OFFERED, _CALLED, _KEY, _TEXT, _MORE_TEXT = "offered_probe", "called_probe", "key_probe", "text_probe", "more_probe"
@@ -148,5 +148,7 @@ class ChatStyle:
     def _probe(self, messages: list[Message], **more: Any) -> str:
         try:
             return self.template.render(self.variables | {"messages": messages, "add_generation_prompt": False} | more)
+        except TemplateLimitError:  # each further probe would take as long
+            raise
         except InvalidRequestError:
             return ""
