@@ -5,11 +5,13 @@ import json
 import logging
 import re
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import msgspec
 from starlette.requests import ClientDisconnect, Request
 
+from octavo.api import large_json
 from octavo.api.errors import HttpError
 from octavo.core.errors import InvalidRequestError
 
@@ -17,12 +19,39 @@ logger = logging.getLogger(__name__)
 
 MAX_NESTING = 64
 MAX_VALUES = 4_000_000
+MAX_CONTAINERS = 500_000  # the garbage collector visits them all without letting go of the GIL
+MAX_ITEMS = 32_768  # in a field that lists messages, tools or texts, which dialects and gateways visit one by one
 MAX_COUNTED_BYTES = 8 << 20
+MAX_HELD_BYTES = 512 << 20  # by all large bodies together
 
 BYTES_ON_THE_LOOP = 16 << 10  # smaller work costs less than the trip to another thread
+LARGE_BYTES = 256 << 10  # up to here, a body takes about as much memory as its socket
 
+_BYTES_FOR_A_VALUE = 32  # once it is parsed
+_PARSERS = ThreadPoolExecutor(2, "octavo-body")  # more would only take more memory and more turns at the GIL
 _MOST_NAMES_LOGGED = 256
 _Body = TypeVar("_Body", bound=msgspec.Struct)
+
+
+class _Room:
+    """The memory of this process for large bodies. A request has its part until its task ends."""
+
+    def __init__(self) -> None:
+        self._held: dict[asyncio.Task[Any], int] = {}
+
+    def take(self, size: int) -> None:
+        task = asyncio.current_task()
+        assert task
+        own, total = self._held.get(task, 0), sum(self._held.values())
+        if total + size > MAX_HELD_BYTES and total > own:
+            self._held.pop(task, None)  # at once, or all that are being read would be refused together
+            raise HttpError(503, f"large bodies already take the {MAX_HELD_BYTES} bytes for them: try again shortly")
+        if task not in self._held:
+            task.add_done_callback(lambda ended: self._held.pop(ended, None))
+        self._held[task] = own + size
+
+
+_ROOM = _Room()
 
 
 async def read_body(request: Request, limit: int, needs_json_type: bool = True) -> bytes:
@@ -38,11 +67,15 @@ async def read_body(request: Request, limit: int, needs_json_type: bool = True) 
                 parts.append(part)
                 if (size := size + len(part)) > limit:
                     break
+                if size > LARGE_BYTES:
+                    _ROOM.take(len(part))
         except ClientDisconnect:
             raise InvalidRequestError("the connection closed before the body was complete") from None
     if size > limit:
         raise HttpError(413, f"the body is larger than {limit} bytes: send less, or raise --max-body-bytes")
-    return b"".join(parts)
+    if size <= LARGE_BYTES:
+        return b"".join(parts)
+    return await asyncio.get_running_loop().run_in_executor(_PARSERS, b"".join, parts)
 
 
 def require_countable(size: int) -> None:
@@ -52,7 +85,14 @@ def require_countable(size: int) -> None:
 
 
 async def read_fields(body: bytes) -> dict[str, Any]:
-    return parse_object(body) if len(body) <= BYTES_ON_THE_LOOP else await asyncio.to_thread(parse_object, body)
+    if len(body) <= BYTES_ON_THE_LOOP:
+        return parse_object(body)
+    if len(body) <= LARGE_BYTES:
+        return await asyncio.to_thread(parse_object, body)
+    run = asyncio.get_running_loop().run_in_executor
+    containers, values = await run(_PARSERS, _count, body)
+    _ROOM.take(len(body) + values * _BYTES_FOR_A_VALUE)
+    return await run(_PARSERS, _parse, body, containers)
 
 
 def parse_object(body: bytes) -> dict[str, Any]:
@@ -60,21 +100,44 @@ def parse_object(body: bytes) -> dict[str, Any]:
 
     Python's parser lets NaN and halves of surrogate pairs through, so the check that refuses them can name the field.
     """
+    return _parse(body, _count(body)[0])
+
+
+def _count(body: bytes) -> tuple[int, int]:
+    """At most so many containers and values. Marks inside strings count too."""
     containers = body.count(b"[") + body.count(b"{")
-    if containers + body.count(b",") > MAX_VALUES:
+    if (values := containers + body.count(b",")) > MAX_VALUES:
         raise HttpError(413, f"the body has more than {MAX_VALUES} commas and brackets: split the request")
-    too_deep = InvalidRequestError(f"the body is nested more than {MAX_NESTING} levels deep")
+    if containers > MAX_CONTAINERS:
+        raise HttpError(413, f"the body has more than {MAX_CONTAINERS} opening brackets: split the request")
+    return containers, values
+
+
+def _parse(body: bytes, containers: int) -> dict[str, Any]:
     try:
-        content = json.loads(body)
+        content = json.loads(body) if len(body) <= LARGE_BYTES else large_json.loads(body, MAX_NESTING)
     except RecursionError:
-        raise too_deep from None
+        raise _too_deep() from None
     except ValueError as error:
         raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
     if not isinstance(content, dict):
         raise InvalidRequestError("the body must be a JSON object")
+    if len(body) > MAX_ITEMS:
+        _require_short_lists(content)
     if containers > MAX_NESTING and _is_too_deep(content):
-        raise too_deep
+        raise _too_deep()
     return {name: value for name, value in content.items() if value is not None}
+
+
+def _require_short_lists(fields: dict[str, Any]) -> None:
+    for name, value in fields.items():
+        if type(value) is list and len(value) > MAX_ITEMS and type(value[0]) is not int:
+            problem = f"{name[:64]} has {len(value)} items, but no list of texts or objects takes more than {MAX_ITEMS}"
+            raise InvalidRequestError(f"{problem}: send fewer", name[:64])
+
+
+def _too_deep() -> InvalidRequestError:
+    return InvalidRequestError(f"the body is nested more than {MAX_NESTING} levels deep")
 
 
 def _is_too_deep(content: Any) -> bool:

@@ -27,6 +27,7 @@ from octavo.engine.choice import Choice
 from octavo.gateway import wire
 
 _SCORES_ON_THE_LOOP = 1024
+_CHOICES_ON_THE_LOOP = 256
 
 
 def local_app(service: Service, dialect: Dialect, endpoint: Endpoint) -> ASGIApp:
@@ -101,7 +102,10 @@ class _Exchange:
         ticket, stream, failure = self._ticket, self.stream, None
         try:
             await self._call.service.gate.admit(ticket, demand_of(self._call, self._reply.choices))
-            bind(ticket, self._reply.choices, self._terms)
+            if len(self._reply.choices) <= _CHOICES_ON_THE_LOOP:
+                bind(ticket, self._reply.choices, self._terms)
+            else:
+                await asyncio.to_thread(bind, ticket, self._reply.choices, self._terms)
             with Running(self._call, self._reply.choices, streaming=stream is not None) as running:
                 last = await (self._follow(running, stream) if stream else running.finished())
         except FORESEEN as error:
@@ -143,7 +147,7 @@ class _Exchange:
             return reply.ending(failure)
         if failure:
             return b""
-        if sum(map(_scores, reply.choices)) <= _SCORES_ON_THE_LOOP:
+        if len(reply.choices) <= _CHOICES_ON_THE_LOOP and sum(map(_scores, reply.choices)) <= _SCORES_ON_THE_LOOP:
             return reply.whole()
         return await asyncio.to_thread(reply.whole)
 

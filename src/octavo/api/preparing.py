@@ -11,7 +11,7 @@ from octavo.api.bodies import BYTES_ON_THE_LOOP
 from octavo.api.call import Call
 from octavo.api.dialect import Dialect, Generating, Reply
 from octavo.api.framing import replay
-from octavo.api.lengths import CAP_HEADER, asked_length
+from octavo.api.lengths import CAP_HEADER, asked_choices, asked_length
 from octavo.core.errors import InvalidRequestError
 from octavo.engine.choice import Choice
 from octavo.gateway import wire
@@ -42,7 +42,8 @@ async def prepare(
 
     if call.size <= _BYTES_THAT_MAY_WAIT and any(_has(call.fields, name) for name in dialect.slow_fields):
         return await asyncio.get_running_loop().run_in_executor(_WAITING_ROOM, work)
-    return await asyncio.to_thread(work) if call.size + len(history) > BYTES_ON_THE_LOOP else work()
+    size = call.size * asked_choices(call.fields, call.ticket.route) + len(history)
+    return await asyncio.to_thread(work) if size > BYTES_ON_THE_LOOP or "chat_template" in call.fields else work()
 
 
 def _has(fields: Any, name: str) -> bool:
