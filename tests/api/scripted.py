@@ -24,8 +24,9 @@ class ScriptedExecutor(GatedExecutor):
 
     @contextmanager
     def saying(self, text):
-        """Every request in the block must have a prompt of the same length."""
-        self._script, self._start = [*self.tokenizer.encode(text).ids, EOS_ID], None
+        """A text, or token ids. Every request in the block must have a prompt of the same length."""
+        ids = self.tokenizer.encode(text, add_special_tokens=False).ids if isinstance(text, str) else text
+        self._script, self._start = [*ids, EOS_ID], None
         try:
             yield self._script
         finally:

@@ -94,6 +94,21 @@ def test_options_and_logprobs_are_those_of_chat(server, client):
     assert [entry.logprob for entry in client.chat("tiny", **asked).logprobs] == [each["logprob"] for each in streamed]
 
 
+def test_penalties_cover_the_last_tokens_that_are_asked_for(client):
+    def ask(method, given, **options):
+        answer = method("tiny", given, options={"temperature": 0, "num_predict": 80, "repeat_penalty": 2} | options)
+        return answer.get("response") or answer.message.content
+
+    for asked in ((client.generate, "x"), (client.chat, user("x"))):
+        assert ask(*asked, repeat_last_n=4) != ask(*asked) == ask(*asked, repeat_last_n=200)
+
+
+def test_a_tool_may_have_null_for_no_arguments(server):
+    function = {"name": "ring_bell", "parameters": {"type": "object", "properties": None, "required": None}}
+    body = OLLAMA.body(user("x"), max_tokens=1, tools=[{"type": "function", "function": function}])
+    assert OLLAMA.post(server, body).status_code == 200
+
+
 def test_the_format_json_gives_an_object(server, client):
     with server.executor.saying('{"a": 1} and so on'):
         assert json.loads(client.chat("tiny", user("x"), format="json").message.content) == {"a": 1}
@@ -173,7 +188,6 @@ def test_vectors_are_those_of_openais_route(tmp_path):
         ("top_logprobs", {"logprobs": True, "top_logprobs": 444444}),
         ("options.mirostat", {"options": {"mirostat": 2}}),
         ("options.repeat_penalty", {"options": {"repeat_penalty": -1}}),
-        ("options.repeat_last_n", {"options": {"repeat_penalty": 1.1, "repeat_last_n": 64}}),
     ],
 )
 def test_what_is_not_supported_is_refused_by_name(client, name, fields):

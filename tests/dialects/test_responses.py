@@ -139,6 +139,8 @@ def test_logprobs_are_those_of_chat(server):
         ("max_tokens", {"max_tokens": 5}),
         ("n", {"n": 2}),
         ("text.verbosity", {"text": {"verbosity": "low"}}),
+        ("reasoning.context", {"reasoning": {"context": "all_turns"}}),
+        ("reasoning.mode", {"reasoning": {"mode": "pro"}}),
         ("tools[0].type", {"tools": [{"type": "web_search"}]}),
         ("tools[0].name", {"tools": [{"type": "function", "name": "a \udb41"}]}),
         ("tool_choice.type", {"tools": FLAT, "tool_choice": {"type": "allowed_tools"}}),

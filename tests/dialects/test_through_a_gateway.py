@@ -77,6 +77,13 @@ def test_a_stored_response_is_found_for_its_tenant_alone(fleet, remembered):
             ash.retrieve(first.id)
 
 
+def test_the_servers_address_in_place_of_a_model_means_the_first(fleet):
+    """So Hugging Face's client for JavaScript sends it."""
+    front, _, _ = fleet
+    body = {"model": front.url, "inputs": "x", "parameters": {"max_new_tokens": 1}}
+    assert "generated_text" in front.http.post("/", json=body, headers={"x-api-key": "sk-ash"}).json()[0]
+
+
 def test_the_routes_that_generate_nothing_are_passed_on(fleet):
     front, _, _ = fleet
     with OLLAMA.client(front, "sk-ash") as client:

@@ -1,4 +1,4 @@
-"""Routes of vLLM's and Ollama's that octavo does not have. They are refused by name, lest anyone seek a typo."""
+"""Routes of other servers that octavo does not have. They are refused by name, lest anyone seek a typo."""
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -10,6 +10,9 @@ from octavo.api.errors import ERROR_SHAPE, HttpError
 _ABSENT = {
     "audio": "/v1/audio/transcriptions /v1/audio/translations /v1/audio/speech /v1/realtime",
     "image": "/v1/images/generations /v1/images/edits",
+    "further Responses": """
+        /v1/responses/input_tokens /v1/responses/compact /v1/responses/{id}/cancel /v1/responses/{id}/input_items
+    """,
     "model-making": "/api/create /api/copy /api/push /api/delete /api/blobs/{digest}",
     "development": """
         /reset_prefix_cache /reset_mm_cache /reset_encoder_cache /sleep /wake_up /is_sleeping /release_kv_cache_memory

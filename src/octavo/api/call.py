@@ -79,6 +79,8 @@ def open_call(service: Service, ticket: Ticket, size: int, created: int) -> Call
     name = ticket.fields.get("model")
     if name is not None and not isinstance(name, str):
         raise InvalidRequestError("model is not valid: it must be a string", "model")
+    if name and name.startswith(("http://", "https://")):  # Hugging Face's clients send the server's address for none
+        name = None
     entry = service.catalog.find(name)
     call = Call(
         service, ticket, ticket.fields, size, created, entry, entry.intake, service.catalog.adapter(entry, name)

@@ -14,7 +14,7 @@ from octavo.api.errors import ErrorShape, HttpError
 def document(
     endpoints: Iterable[Endpoint], shapes: Mapping[str, ErrorShape], needs_key: Callable[[str], bool]
 ) -> dict[str, Any]:
-    """`shapes` has that of each path's errors."""
+    """`shapes` has that of each path's errors. The schema of a stream is that of one of its events."""
     components: dict[str, Any] = {}
 
     def content(kinds: dict[str, Any]) -> dict[str, Any]:

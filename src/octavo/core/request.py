@@ -23,6 +23,7 @@ class Sampling:
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: tuple[tuple[int, float], ...] = ()
+    penalty_window: int = 0  # penalties see only this many last tokens; 0 is all
 
 
 @dataclass(frozen=True, slots=True)

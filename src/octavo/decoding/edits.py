@@ -3,6 +3,7 @@
 import copy
 import math
 from array import array
+from collections import deque
 
 import numpy as np
 
@@ -22,7 +23,8 @@ class Edits:
     def __init__(self, request: Request) -> None:
         self._request = request
         sampling = request.sampling
-        seen = dict.fromkeys(request.prompt_ids if sampling.repetition_penalty != 1 else ())
+        self._window = deque(request.prompt_ids[-sampling.penalty_window :] if sampling.penalty_window else ())
+        seen = dict.fromkeys((self._window or request.prompt_ids) if sampling.repetition_penalty != 1 else ())
         self._entries = {token: entry for entry, token in enumerate(seen)}
         self._counts: dict[int, int] = {}
         self.length = len(request.prompt_ids)  # of the sequence that these edits follow
@@ -43,6 +45,8 @@ class Edits:
             entry = self._entry(token)
             self.repetition[entry] = sampling.repetition_penalty
             self.penalty[entry] = sampling.presence_penalty + sampling.frequency_penalty * count
+            if sampling.penalty_window:
+                self._slide(token)
         if self.length == len(request.prompt_ids) + request.min_tokens:
             biases = dict(sampling.logit_bias)
             for stop_id in request.stop_ids:
@@ -51,10 +55,21 @@ class Edits:
     def fork(self) -> "Edits":
         """A copy to advance over drafts, which may be rejected."""
         fork = copy.copy(self)
-        fork._entries, fork._counts = self._entries.copy(), self._counts.copy()
+        fork._entries, fork._counts, fork._window = self._entries.copy(), self._counts.copy(), self._window.copy()
         fork.tokens, fork.bias = self.tokens[:], self.bias[:]
         fork.repetition, fork.penalty = self.repetition[:], self.penalty[:]
         return fork
+
+    def _slide(self, token: int) -> None:
+        sampling, window = self._request.sampling, self._window
+        window.append(token)
+        if len(window) > sampling.penalty_window:
+            entry = self._entry(old := window.popleft())
+            if old not in window:
+                self.repetition[entry] = 1.0
+            if self.length - len(window) > len(self._request.prompt_ids):  # it was generated, and so counted
+                count = self._counts[old] = self._counts[old] - 1
+                self.penalty[entry] = sampling.presence_penalty + sampling.frequency_penalty * count if count else 0.0
 
     def _entry(self, token: int) -> int:
         if token not in self._entries:

@@ -10,7 +10,7 @@ DIALECT = Dialect(
             path="/v1/messages",
             summary="Answer a conversation, in Anthropic's dialect",
             body=messages.MessagesBody,
-            answers={JSON: dict, "text/event-stream": str},
+            answers={JSON: dict, "text/event-stream": dict},
             prepare=messages.prepare,
         ),
         Asking(

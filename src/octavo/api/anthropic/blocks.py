@@ -16,6 +16,8 @@ _BLOCKS = {"system": ("text",), "user": ("text", "tool_result"), "assistant": ("
 class _Turn(msgspec.Struct):
     role: Literal["system", "user", "assistant"]
     content: str | list[Any]
+    clear_at: str | None = None
+    output_config: Any = None
 
 
 class _Text(msgspec.Struct):
@@ -56,6 +58,8 @@ def read_messages(system: str | list[Any] | None, turns: list[Any]) -> list[Mess
     called: dict[str, str] = {}
     for index, given in enumerate(turns):
         turn = read_inner(given, _Turn, f"messages[{index}]")
+        refuse_unless(turn.clear_at, ("never",), f"messages[{index}].clear_at")
+        refuse_unless(turn.output_config, ({},), f"messages[{index}].output_config")
         for place, block in enumerate(_blocks(turn.content) or [text_part("")]):
             param = f"messages[{index}].content[{place}]"
             kind = type_of(block, _BLOCKS[turn.role], param)

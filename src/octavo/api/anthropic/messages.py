@@ -13,19 +13,21 @@ from octavo.api.common.conversation import (
     Effort,
     ToolChoice,
     as_function,
+    ends_in_an_answer,
     require_reasoning,
     thinking_variables,
     tool_use,
 )
-from octavo.api.common.fields import renaming
+from octavo.api.common.fields import refuse_unless, renaming
 from octavo.api.common.sampling import ONLY_IN_CHAT, SamplingFields
 from octavo.core.errors import InvalidRequestError
 
 _KEEP_ALL_THINKING = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = ONLY_IN_CHAT | {
-    "container": (),
+    **dict.fromkeys(("compaction", "container", "thread"), ()),
     "context_management": ({}, {"edits": []}, _KEEP_ALL_THINKING),
     "mcp_servers": ([],),
+    "resumption": ({"type": "disabled"},),
 }
 _NAMES = {
     "stop": "stop_sequences",
@@ -58,6 +60,7 @@ class MessagesFormat(msgspec.Struct):
 class MessagesOutput(msgspec.Struct):
     effort: Effort | None = None
     format: MessagesFormat | None = None
+    task_budget: Any = None
 
 
 class CountTokensBody(SamplingFields, kw_only=True):
@@ -73,9 +76,10 @@ class CountTokensBody(SamplingFields, kw_only=True):
     stop_sequences: list[str] | None = None
 
     def conversation(self) -> Conversation:
+        refuse_unless(self.output_config.task_budget, (), "output_config.task_budget")
         messages, choice = read_messages(self.system, self.messages), self.tool_choice
         tools = [read_tool(tool, f"tools[{index}]") for index, tool in enumerate(self.tools or ())]
-        prefilled = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
+        prefilled = ends_in_an_answer(messages)
         enabled = self.thinking.type != "disabled" if self.thinking else None
         return Conversation(
             messages=messages,

@@ -75,6 +75,11 @@ def choices_for(call: Call, prompt: Prompt, params: SamplingParams, param: str, 
     return call.intake.choices([prompt], params, arrival=arrival, format_param=param, adapter=call.adapter, **terms)
 
 
+def ends_in_an_answer(messages: list[Any]) -> bool:
+    """Some dialects take that as the start of the answer that is asked for."""
+    return messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
+
+
 def tool_use(tools: list[Any] | None, choice: ToolChoice = "auto", parallel: bool = True) -> ToolUse:
     if not tools:
         if choice not in ("none", "auto"):

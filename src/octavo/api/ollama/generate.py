@@ -7,6 +7,7 @@ from octavo.api.common.conversation import (
     Conversation,
     Effort,
     choices_for,
+    ends_in_an_answer,
     require_reasoning,
     thinking_variables,
     tool_use,
@@ -52,7 +53,7 @@ class _Body(OllamaBody, kw_only=True):
         if think not in (None, False, "none"):
             require_reasoning(call, "think")
         variables = thinking_variables(think) if isinstance(think, str) else thinking_variables(enabled=think)
-        continued = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
+        continued = ends_in_an_answer(messages)
         return Conversation(
             messages=messages,
             tools=tools,
@@ -83,6 +84,7 @@ def chat(call: Call) -> ChatReply:
     if body.messages:
         params = body.sampling_params(call.intake)
         choice, plan = body.conversation(call, read_messages(body.messages), body.tools).answer(call, params, "format")
+        body.options.narrow_penalties(choice)
     return ChatReply(call, choice, plan, streaming=body.stream, kept=body.keep_model(call))
 
 
@@ -104,6 +106,7 @@ def generate(call: Call) -> GenerateReply:
             conversation = body.conversation(call, messages)
             prompt = _after_context(intake, body.context, conversation.prompt(intake.prompts))
             choice, plan = conversation.answer(call, params, "format", prompt)
+        body.options.narrow_penalties(choice)
     reply = GenerateReply(call, choice, plan, streaming=body.stream, kept=body.keep_model(call))
     reply.with_context = not body.raw
     return reply

@@ -2,6 +2,7 @@
 
 import math
 import re
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -9,6 +10,7 @@ import msgspec
 from octavo.api.call import Call
 from octavo.api.common.fields import given, refuse_unless
 from octavo.core.errors import InvalidRequestError
+from octavo.engine.choice import Choice
 from octavo.engine.intake import Intake
 from octavo.engine.sampling_params import SamplingParams
 
@@ -49,14 +51,13 @@ class OllamaOptions(msgspec.Struct):
         elif self.repeat_penalty is not None:
             values["repetition_penalty"] = self.repeat_penalty
         length = intake.defaults.max_tokens if self.num_predict is None else self.num_predict
-        params = intake.params(**values, max_tokens=None if length is None or length < 0 else length, **resolved)
-        penalizes = params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
-        if penalizes and 0 < (self.repeat_last_n or 0) < intake.context:
-            raise InvalidRequestError(
-                "options.repeat_last_n must be -1 or 0, since penalties here cover the whole context or none of it",
-                "options.repeat_last_n",
-            )
-        return params
+        return intake.params(**values, max_tokens=None if length is None or length < 0 else length, **resolved)
+
+    def narrow_penalties(self, choice: Choice) -> None:
+        """No other dialect has `repeat_last_n`, so it is not among the `SamplingParams`."""
+        if self.repeat_last_n and self.repeat_last_n > 0:
+            sampling = replace(choice.request.sampling, penalty_window=self.repeat_last_n)
+            choice.request = replace(choice.request, sampling=sampling)
 
 
 class OllamaBody(msgspec.Struct, kw_only=True):

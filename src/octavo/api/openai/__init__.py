@@ -8,7 +8,7 @@ from octavo.api.openai.models import list_models
 from octavo.api.openai.reply import broken_stream
 from octavo.api.openai.schema import CompletionBody
 
-_GENERATED = {JSON: dict, "text/event-stream": str}
+_GENERATED = {JSON: dict, "text/event-stream": dict}
 
 DIALECT = Dialect(
     endpoints=(

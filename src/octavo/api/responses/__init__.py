@@ -12,7 +12,7 @@ DIALECT = Dialect(
             path="/v1/responses",
             summary="Answer a conversation, or continue a stored one",
             body=ResponsesBody,
-            answers={JSON: dict, "text/event-stream": str},
+            answers={JSON: dict, "text/event-stream": dict},
             prepare=routes.prepare,
         ),
         Plain(path="/v1/responses/{id}", summary="Fetch a stored response", handle=routes.fetch),

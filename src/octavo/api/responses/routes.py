@@ -29,6 +29,8 @@ _LOGPROBS = "message.output_text.logprobs"
 def prepare(call: Call) -> ResponseReply:
     body, intake = call.read(ResponsesBody, UNSUPPORTED), call.intake
     refuse_unless(body.text.verbosity, ("medium",), "text.verbosity")
+    refuse_unless(body.reasoning.context, ("auto",), "reasoning.context")
+    refuse_unless(body.reasoning.mode, ("standard",), "reasoning.mode")
     scored = _LOGPROBS in body.include or body.top_logprobs
     params = body.sampling_params(
         intake,

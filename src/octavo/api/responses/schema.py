@@ -46,6 +46,8 @@ class ResponsesText(msgspec.Struct):
 
 class ResponsesReasoning(msgspec.Struct):
     effort: Effort | None = None
+    context: str | None = None
+    mode: str | None = None
 
 
 class ResponsesBody(SamplingFields, kw_only=True):

@@ -14,7 +14,7 @@ DIALECT = Dialect(
                 path=path,
                 summary=summary,
                 body=generate.TgiBody,
-                answers={JSON: list if listed else dict, "text/event-stream": str},
+                answers={JSON: list if listed else dict, "text/event-stream": dict},
                 prepare=partial(generate.prepare, streams=streams, listed=listed),
                 streams=streams,
             )
