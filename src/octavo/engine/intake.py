@@ -78,7 +78,7 @@ class Intake:
     def pooler(self) -> Pooler:
         if self._pooler is None:
             raise InvalidRequestError(
-                "this model generates text: serve an embedding model, or add --runner pooling", "model"
+                "this model generates text: name or serve an embedding model, or add --runner pooling", "model"
             )
         return self._pooler
 
