@@ -8,9 +8,11 @@ from contextlib import contextmanager
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from octavo.api.dashboard import verdict
 from tests.api.helpers import PATIENCE, eventually
 from tests.api.scripted import scripted
 from tests.gateway.helpers import Foreign, gateway, key, tenants_file
+from tests.several.test_server import several
 
 MARKUP = "<img src=x onerror=alert(1)><b>`bold`</b>"
 CHROMIUM = shutil.which("chromium")
@@ -188,3 +190,34 @@ def test_the_playground_streams_text_as_text_under_a_prefix(browser, server, fro
         server.executor.pause = 0
         assert [each["content"] for each in asked.value.post_data_json["messages"]] == [MARKUP, MARKUP, "Go on"]
         expect(page.locator("#send")).to_have_text("Send")
+
+
+def test_several_models_share_one_device_and_the_playground_picks_one_that_chats(browser, tiny_llama, monkeypatch):
+    monkeypatch.setattr(verdict, "_SILENT_SECONDS", 1)
+    models = {"embedder": {"model": tiny_llama, "runner": "pooling"}, "a": tiny_llama, "b": tiny_llama}
+    body = {"prompt": "A name", "max_tokens": 200, "ignore_eos": True}
+    with several(models, engine={"max_model_len": 256, "speculation": False}) as running, ThreadPoolExecutor() as pool:
+        running.loads.gate.clear()
+        loading = pool.submit(running.text, "b")
+        eventually(lambda: data(running)["now"].get("waiting"))
+        report = data(running)
+        assert "wait for a model to load" in report["verdict"]["text"] and not report["now"]["running"]
+        assert [each["waiting"] for each in report["engines"]] == [0, 0, 1]
+        running.loads.gate.set()
+        loading.result()
+
+        with opened(browser, running.url) as page:
+            expect(page.locator("#model option")).to_have_text(["a", "b", "embedder"])
+            expect(page.locator("#engines th").last).to_have_text("Busy")
+            page.fill("#message", "Hello")
+            with page.expect_response("**/chat/completions") as answer:
+                page.press("#message", "Enter")
+            assert answer.value.ok  # though the context is short
+
+        running.loads.executors[-1].pause = 0.2
+        with running.http.stream("POST", "/v1/completions", json=body | {"model": "a", "stream": True}):
+            eventually(lambda: data(running)["engines"][1]["running"])
+            report = data(running)
+        now, (_, busy, idle) = report["now"], report["engines"]
+        assert now["utilization"] == pytest.approx(min(busy["utilization"] + idle["utilization"], 1))
+        assert (now["kv"], now["waste"]) == (busy["kv"], busy["waste"]) and now["kv"] > idle["kv"]

@@ -11,11 +11,14 @@ import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 
 from octavo.api.dashboard import sampler as sampling
+from octavo.api.dashboard.engines import ReplicaEngines
 from octavo.api.dashboard.history import TICK_SECONDS, TICKS, History
+from octavo.api.dashboard.report import report
 from octavo.api.dashboard.verdict import Situation, judge
+from octavo.api.relay import Relay
 from octavo.cli.gateway import GATEWAY
 from octavo.cli.serve import SERVE
-from octavo.core.server_settings import FrontSettings
+from octavo.core.server_settings import FrontSettings, GatewaySettings
 from octavo.core.settings import flag_of
 from octavo.core.stats import StepStats
 from octavo.gateway.gate import Gate
@@ -87,13 +90,13 @@ def test_engines_are_added_up_and_what_cannot_be_read_is_left_out():
 
 
 class Replicas:
-    are_own = False
+    are_own = stopping = False
 
     def __init__(self, *outputs):
         self.gaps, self.reads, self._outputs = deque(), 0, outputs
 
     def rows(self):
-        return [{"name": "a"}]
+        return [{"name": "a", "state": "up"}]
 
     async def read(self):
         self.reads += 1
@@ -101,15 +104,76 @@ class Replicas:
         return {} if output is None else {"a": {"output": output}}
 
 
-def test_the_sampler_runs_only_for_requests_and_viewers_and_survives_a_replicas_restart(monkeypatch):
+@pytest.fixture
+def quick_ticks(monkeypatch):
     monkeypatch.setattr(sampling, "TICK_SECONDS", 0.01)
     monkeypatch.setattr(sampling, "_VIEWER_SECONDS", 0.05)
 
+
+def sampled(engines):
+    gate = Gate(FrontSettings())
+    sampler = sampling.Sampler(gate, engines)
+    gate.on_open.append(sampler.opened)
+    gate.listeners.append(sampler.closed)
+    return gate, sampler
+
+
+async def asleep(sampler):
+    """Gives all of its history as one row."""
+    while sampler._pending:
+        await asyncio.sleep(0.01)
+    return sampler.history.table(sampler._next_tick - 1, 1, 1, TICKS)
+
+
+def test_what_replicas_served_while_a_gateway_slept_makes_no_spike(quick_ticks):
     async def run():
-        gate, engines = Gate(FrontSettings()), Replicas(1000, None, 1010, 3, 8)
-        sampler = sampling.Sampler(gate, engines)
-        gate.on_open.append(sampler.opened)
-        gate.listeners.append(sampler.closed)
+        _, sampler = sampled(engines := Replicas(5))
+        sampler.view()
+        await asleep(sampler)
+        engines.reads, engines._outputs = 0, (1_000_000, 1_000_007)
+        sampler.view()
+        assert (await asleep(sampler))["output"] == pytest.approx(7)
+
+    asyncio.run(asyncio.wait_for(run(), 60))
+
+
+def test_tokens_count_once_whether_or_not_their_replica_has_metrics(quick_ticks):
+    async def run():
+        gate, sampler = sampled(engines := Replicas(100, 100, 100, 120))
+        tickets = {name: Ticket(DEFAULT, "/v1/completions") for name in ("a", "without metrics")}
+        for name, ticket in tickets.items():
+            gate.open(ticket)
+            gate.note_output(ticket, 20)
+            ticket.replica = name
+        while engines.reads < 3:
+            await asyncio.sleep(0.01)
+        for ticket in tickets.values():
+            await gate.close(ticket)
+        assert (await asleep(sampler))["output"] == pytest.approx(40)
+
+    asyncio.run(asyncio.wait_for(run(), 60))
+
+
+def test_no_sample_starts_once_the_last_request_of_a_stopping_server_has_ended(quick_ticks):
+    async def run():
+        gate, sampler = sampled(engines := Replicas(5))
+        gate.open(ticket := Ticket(DEFAULT, "/v1/completions"))
+        engines.stopping = True
+        while engines.reads < 3:
+            await asyncio.sleep(0.01)
+        await gate.close(ticket)
+        await asyncio.sleep(0)  # one that had started ends
+        reads = engines.reads
+        sampler.view()
+        await asyncio.sleep(0.05)
+        assert engines.reads == reads
+
+    asyncio.run(asyncio.wait_for(run(), 60))
+
+
+def test_the_sampler_runs_only_for_requests_and_viewers_and_survives_a_replicas_restart(quick_ticks):
+    async def run():
+        gate, sampler = sampled(engines := Replicas(1000, None, 1010, 3, 8))
         await asyncio.sleep(0.05)
         assert not engines.reads
         gate.open(ticket := Ticket(DEFAULT, "/v1/completions"))
@@ -126,6 +190,22 @@ def test_the_sampler_runs_only_for_requests_and_viewers_and_survives_a_replicas_
         assert (table["output"], table["finished"]) == (pytest.approx(15), pytest.approx(1))
 
     asyncio.run(asyncio.wait_for(run(), 60))
+
+
+@pytest.mark.parametrize(("upstream", "flag"), [(("http://127.0.0.1:1",), "--upstream"), ((), "--data-parallel-size")])
+def test_a_burst_after_a_quiet_spell_is_blamed_on_the_batch_and_gets_the_fronts_own_flag(upstream, flag):
+    async def run():
+        relay = Relay(GatewaySettings(upstream=upstream))  # never started
+        relay.check_ready, relay.replicas = lambda: None, list
+        sampler = sampling.Sampler(relay.gate, engines := ReplicaEngines(relay))
+        last = sampler.view()
+        sampler.history.add(range(last - 14, last), {"running known": 14}, {})
+        burst = {"running": 16, "running known": 1, "batch 16": 10}
+        sampler.history.add(range(last, last + 1), burst, {"gap": [0.2] * 160})
+        return report(relay, engines, sampler, 60)["verdict"]["text"]
+
+    text = asyncio.run(run())
+    assert "the batch is too large" in text and flag in text
 
 
 BUSY = {"running": 8, "finished": 50, "prompt_tokens": 900, "first_token": 0.2, "gap": 0.03, "median_gap": 0.02}
@@ -145,8 +225,9 @@ SITUATIONS = [
     ({"short_of": {"sequences": 0.9}, "median_gap": 0.2, "gateway": True}, "limited", "--upstream"),
     ({"short_of": {"adapters": 0.9}}, "limited", "--max-loras"),
     ({"pool_waiting": 4}, "limited", "--pools"),
-    ({"median_gap": 0.2}, "limited", "Lower `--max-num-seqs`"),
-    ({"median_gap": 0.2, "running": 1}, "limited", "--quantization int4"),
+    ({"loading": 1, "first_token": 9}, "limited", "--memory-budget"),
+    ({"median_gap": 0.2, "running": 0.5}, "limited", "Lower `--max-num-seqs`"),
+    ({"median_gap": 0.2, "alone": True}, "limited", "--quantization int4"),
     ({"first_token": 3}, "limited", "up to 3.0 s"),
     ({"first_token": 3, "mostly_queued": True}, "limited", "--target-ttft-ms"),
     ({"first_token": 3, "prefix_caching": False}, "limited", "--enable-prefix-caching"),

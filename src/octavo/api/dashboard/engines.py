@@ -17,8 +17,10 @@ from prometheus_client.registry import Collector
 
 from octavo.api.catalog import Entry
 from octavo.api.front import Front
+from octavo.api.residency import Resident
 from octavo.api.service import Service
 from octavo.backends.cpu.platform import usable_memory
+from octavo.core.errors import EngineError
 from octavo.gateway.metrics import gauge
 from octavo.observe.readings import Reading, read_metrics
 from octavo.observe.tally import Tally, tally_metrics
@@ -40,10 +42,15 @@ class Engines(Collector, ABC):
     """Its series are those that the front would not export otherwise."""
 
     are_own = False  # so their counters start at 0 while it watches, and stand still while it has no request
+    are_upstreams = False  # which the operator adds one by one, unlike those of --data-parallel-size
 
     def __init__(self, front: Front) -> None:
         self._front = front
         self.gaps: deque[float] = deque(maxlen=_MOST_GAPS)  # between tokens, in seconds, for the sampler to take
+
+    @property
+    def stopping(self) -> bool:
+        return self._front.stopping
 
     @abstractmethod
     async def read(self) -> dict[str, Reading]:
@@ -64,14 +71,15 @@ class OwnEngines(Engines):
     def __init__(self, service: Service) -> None:
         super().__init__(service)
         self._catalog = service.catalog
-        self._tallies: dict[Entry, Tally] = {}
+        self._tallies = {entry: Tally(self.gaps) for entry in service.catalog.entries}
         self._host_memory = usable_memory()
-        service.catalog.observers.append(lambda entry: self._tallies.setdefault(entry, Tally(self.gaps)))
+        service.catalog.observers.append(self._tallies.__getitem__)
 
     async def read(self) -> dict[str, Reading]:
         readings = {}
-        for entry, tally in list(self._tallies.items()):
+        for entry, tally in self._tallies.items():
             reading = readings[entry.names[0]] = tally.read() | {"target_gap": _target_gap(entry)}
+            reading["loading"] = len(entry.waiters) if isinstance(entry, Resident) else 0
             if not entry.loaded:
                 reading.update(running=0, waiting=0)
                 del reading["kv"], reading["waste"]
@@ -89,13 +97,14 @@ class OwnEngines(Engines):
                 "name": entry.names[0],
                 "state": "loaded" if entry.loaded else "not loaded",
                 "detail": entry.loaded and f"{entry.loaded.device.name}; {entry.loaded.device.precision}",
+                "only_embeds": len(self._tallies) > 1 and _only_embeds(entry),
             }
             for entry in self._catalog.entries
         ]
 
     def collect(self) -> Iterator[Metric]:
         yield from super().collect()
-        tallies, labels = dict(self._tallies), "model_name engine"
+        tallies, labels = self._tallies, "model_name engine"
         yield from tally_metrics({entry.names[0]: tally.read() for entry, tally in tallies.items()})
         targets = [((entry.names[0], "0"), _target_gap(entry)) for entry in tallies]
         yield gauge("octavo_target_inter_token_latency_seconds", "--target-itl-ms, or 50 ms.", labels, targets)
@@ -107,11 +116,12 @@ class ReplicaEngines(Engines):
     def __init__(self, relay: Relay) -> None:
         super().__init__(relay)
         self._fleet = relay.fleet
+        self.are_upstreams = any((relay.settings.upstream, *(pool.settings.upstreams for pool in relay.gate.pools)))
         relay.gap_listeners.append(self.gaps.append)
 
     async def read(self) -> dict[str, Reading]:
         readings: dict[str, Reading] = {}
-        if self._front.stopping:  # its connections are about to close
+        if self.stopping:  # its connections are about to close
             return readings
         for replica, text in (await self._fleet.scrape()).items():
             if reading := read_metrics(text):
@@ -128,6 +138,12 @@ class ReplicaEngines(Engines):
 
 def _target_gap(entry: Entry) -> float:
     return (entry.settings.target_itl_ms or 0) / 1000 or DEFAULT_TARGET_GAP
+
+
+def _only_embeds(entry: Entry) -> bool:
+    with suppress(EngineError):  # the server is still starting
+        return not entry.describe().generates
+    return False
 
 
 def _resident_bytes() -> int:

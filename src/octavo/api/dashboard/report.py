@@ -93,8 +93,9 @@ def _situation(front: Front, engines: Engines, sampler: Sampler, table: Table, l
     except FORESEEN as error:
         unready = str(error)
     states = [row["state"] for row in engines.rows()]
+    steps = one(lately.total(*BATCHES))
     return Situation(
-        gateway=not engines.are_own,
+        gateway=engines.are_upstreams,
         unready=unready,
         replicas=len(states),
         replicas_down=states.count("down"),
@@ -107,12 +108,14 @@ def _situation(front: Front, engines: Engines, sampler: Sampler, table: Table, l
         running=mean("running"),
         waiting=mean("waiting"),
         pool_waiting=mean("pool_waiting"),
+        loading=mean("loading"),
         kv=mean("kv"),
         finished=one(table["finished"]),
         failed=one(table["failed"]),
         preemptions=one(table["preemptions"]),
         out_of_memory=one(table["out_of_memory"]),
         prompt_tokens=one(table["input"] - table["hits"]),
+        alone=one(lately[BATCHES[0]]) > steps / 2 if steps else mean("running") < 2,
         mostly_queued=one(table["queue"]) > one(table["prefill"]),
         prefix_caching=bool(one(table["looked_up"]) or not one(table["input"])),
         short_of={each: one(np.nan_to_num(table.ratio(f"short of {each}", "busy"))) for each in SHORTAGES},

@@ -19,10 +19,8 @@ ENDINGS = ("finished", "cancelled", "invalid", "failed")
 _ENDING_OF = {"ok": "finished", "budget_spent": "finished", "disconnected": "cancelled", "cancelled": "cancelled"}
 _ENDING_OF |= {"invalid": "invalid"} | {reason: reason for reason in REJECTIONS}
 # A level is kept multiplied by the ticks that it lasted, beside the count of ticks for which it was known.
-_SHARES = ("kv", "waste", "utilization", "memory")
-_LEVELS = ("running", "waiting", "pool_waiting", *_SHARES)
+_LEVELS = ("running", "waiting", "pool_waiting", "loading", "kv", "waste", "utilization", "memory")
 _FIGURES = (*COUNTERS, *ENDINGS, *REJECTIONS, *_LEVELS, *(f"{level} known" for level in _LEVELS))
-_TOKENS = ("input", "output", "looked_up", "hits")
 _VIEWER_SECONDS = 10
 
 
@@ -51,7 +49,10 @@ class Sampler:
     def opened(self, ticket: Ticket | None = None) -> None:
         if self._pending is None:
             self._next_tick = _tick_now()
-            self._wait_for_tick()
+            if self._engines.are_own:
+                self._wait_for_tick()
+            else:
+                self._pending = asyncio.create_task(self._catch_up())
 
     def closed(self, ticket: Ticket) -> None:
         counts, first_token = self._counts, ticket.first_token
@@ -60,9 +61,12 @@ class Sampler:
             return
         if first_token > self._first_tokens_until:
             self._first_tokens.append(first_token - ticket.arrival)
-        counts["input"] += ticket.prompt_tokens
-        counts["hits"] += ticket.cached_tokens
-        counts["output"] += ticket.output_tokens
+        # Engines count tokens as they come, and tickets only at their end.
+        if not self._engines.are_own and "output" not in self._readings.get(ticket.replica or "", ()):
+            counts["input"] += ticket.prompt_tokens
+            counts["looked_up"] += ticket.prompt_tokens
+            counts["hits"] += ticket.cached_tokens
+            counts["output"] += ticket.output_tokens
         if ticket.scheduled is not None:
             counts["timed"] += 1
             counts["queue"] += ticket.scheduled - ticket.arrival
@@ -75,11 +79,20 @@ class Sampler:
         self.opened()
         return self._next_tick - 1
 
+    async def _catch_up(self) -> None:
+        """What replicas served for others while this slept must not count as one tick's work."""
+        try:
+            self._readings = await self._engines.read()
+        except Exception:
+            logger.exception("The dashboard has missed a sample")
+        self._wait_for_tick()
+
     def _wait_for_tick(self) -> None:
-        """With a timer, since a server that stops waits for its tasks."""
+        """With a timer, since a server that stops waits for its tasks, but not for one that starts after that."""
 
         def start() -> None:
-            self._pending = asyncio.create_task(self._sample())
+            if self._gate.tickets or not self._engines.stopping:
+                self._pending = asyncio.create_task(self._sample())
 
         seconds = (self._next_tick + 1) * TICK_SECONDS - time.monotonic()
         self._pending = asyncio.get_running_loop().call_later(seconds, start)
@@ -101,10 +114,6 @@ class Sampler:
         seconds = len(ticks) * TICK_SECONDS
         figures, self._counts = self._counts, defaultdict(float)
         grown = self._growth(readings)
-        if grown:  # engines count tokens as they come, and tickets only at their end
-            figures.update(dict.fromkeys(_TOKENS, 0))
-        else:
-            figures["looked_up"] = figures["input"]
         timed_by_tickets = self._engines.are_own or figures["timed"]
         for name, growth in grown.items():
             for counter, amount in growth.items():
@@ -113,38 +122,48 @@ class Sampler:
             if BATCHES[0] not in readings[name] and (running := readings[name].get("running")):
                 figures[BATCHES[batch_bucket(running)]] += 1  # vLLM does not count its steps by their size
         self.by_engine = {name: _levels(reading, grown.get(name, {}), seconds) for name, reading in readings.items()}
-        self.levels = self._combined_levels()
+        self.levels = self._combined_levels(measured=any("utilization" in each for each in readings.values()))
         for name, level in self.levels.items():
             figures[name], figures[f"{name} known"] = level * len(ticks), len(ticks)
         targets = [reading["target_gap"] for reading in readings.values() if "target_gap" in reading]
         self.target_gap = max(targets, default=self.target_gap)
         gaps = self._take_gaps()
         progress = gaps or figures["busy"] or figures["output"] or figures["finished"]
-        self.silent_seconds = self.silent_seconds + seconds if grown and self._gate.load and not progress else 0
+        expected = grown and self._gate.load > self.levels["loading"]
+        self.silent_seconds = self.silent_seconds + seconds if expected and not progress else 0
         self.history.add(ticks, figures, {"first_token": self._take_first_tokens(), "gap": gaps})
 
     def _growth(self, readings: dict[str, Reading]) -> dict[str, Reading]:
-        """Of each engine's counters. A replica is left out at first sight, and after a restart."""
+        """Of each engine's counters. A replica is left out at first sight, and after a restart or an outage."""
         grown = {}
         for name, now in readings.items():
             if (before := self._readings.get(name, {} if self._engines.are_own else None)) is not None:
                 growth = {counter: now[counter] - before.get(counter, 0) for counter in COUNTERS if counter in now}
                 if growth and min(growth.values()) >= 0:
                     grown[name] = growth
-        listed = {row["name"] for row in self._engines.rows()}  # one that has missed a scrape catches up at the next
+        # One that has only missed a scrape catches up at the next.
+        listed = {row["name"] for row in self._engines.rows() if row["state"] != "down"}
         self._readings = {name: each for name, each in self._readings.items() if name in listed} | readings
         return grown
 
-    def _combined_levels(self) -> Reading:
-        engines = self.by_engine.values()
-        running, waiting = (sum(each.get(name, 0) for each in engines) for name in ("running", "waiting"))
+    def _combined_levels(self, measured: bool) -> Reading:
+        """`measured` says whether utilization is a device's own figure, or each engine's time in steps."""
+
+        def known(name: str) -> list[float]:
+            return [each[name] for each in self.by_engine.values() if name in each]
+
+        running, waiting, loading = (sum(known(name)) for name in ("running", "waiting", "loading"))
         in_pools = sum(pool.waiting for pool in self._gate.pools)
-        if not running + waiting:  # an engine's first step has not ended, or a replica has no metrics
-            running = max(self._gate.load - in_pools, 0)
-        levels = {"running": running, "waiting": waiting + in_pools, "pool_waiting": in_pools}
-        for share in _SHARES:
-            if known := [each[share] for each in engines if share in each]:
-                levels[share] = fmean(known)
+        if running + waiting == loading:  # an engine's first step has not ended, or a replica has no metrics
+            running = max(self._gate.load - in_pools - loading, 0)
+        levels = {"running": running, "waiting": waiting + in_pools, "pool_waiting": in_pools, "loading": loading}
+        levels |= {name: fmean(known(name)) for name in ("kv", "utilization", "memory") if known(name)}
+        if waste := known("waste"):  # an idle engine has no pages to waste
+            levels["waste"] = fmean([share for share in waste if share] or [0])
+        if self._engines.are_own and "kv" in levels:  # models take turns on one device, and cannot lend their pages
+            levels["kv"] = max(known("kv"))
+            if not measured:
+                levels["utilization"] = min(sum(known("utilization")), 1)
         return levels
 
     def _take_gaps(self) -> list[float]:
@@ -163,6 +182,8 @@ class Sampler:
 
 def _levels(reading: Reading, growth: Reading, seconds: float) -> Reading:
     levels = {name: reading[name] for name in (*_LEVELS, "memory_used", "memory_total") if name in reading}
+    if loading := reading.get("loading"):
+        levels["waiting"] += loading
     if "output" in growth:
         levels["output"] = growth["output"] / seconds
     if "utilization" not in reading and "busy" in growth:  # a step's time is counted only once it has ended

@@ -15,7 +15,7 @@ _REMEDIES = {
     "queue_timeout": "they wait too long to start. Raise `--queue-timeout`, or {more}",
     "target_ttft": "their first token would be late. Raise `--target-ttft-ms`, or {more}",
     "replicas_busy": "every replica refuses them. Raise the replicas' `--max-num-queued-reqs`, or {more}",
-    "no_replica": "no healthy replica serves them. Check the replicas, or add one with `--upstream`",
+    "no_replica": "no healthy replica serves them. Check the replicas, or {more}",
 }
 _OFTEN = 0.2  # of the time, or of the requests
 _SILENT_SECONDS = 20
@@ -30,7 +30,7 @@ class Verdict(NamedTuple):
 class Situation:
     """Counts and means are over the last half minute. Latencies are those on show, and NaN if there is none."""
 
-    gateway: bool = False
+    gateway: bool = False  # and not the front of --data-parallel-size
     unready: str | None = None
     replicas: int = 0
     replicas_down: int = 0
@@ -40,15 +40,17 @@ class Situation:
     median_gap: float = float("nan")
     target_first_token: float
     target_gap: float
-    running: float = 0  # this and the next three are means
+    running: float = 0  # this and the next four are means
     waiting: float = 0
     pool_waiting: float = 0
+    loading: float = 0  # requests that wait for their model
     kv: float = 0
     finished: float = 0
     failed: float = 0
     preemptions: float = 0
     out_of_memory: float = 0
     prompt_tokens: float = 0
+    alone: bool = False  # most of the latest steps had one sequence
     mostly_queued: bool = False  # requests spent longer in the queue than in prefill
     prefix_caching: bool = True
     short_of: dict[str, float] = field(default_factory=dict)  # the share of the time
@@ -86,6 +88,8 @@ def _limits(now: Situation) -> Iterator[str]:
     """The cause of a queue comes before its symptoms, which are late first tokens and rejections."""
     rejected, slow_steps = sum(now.rejections.values()), now.median_gap > now.target_gap
     more_kv = "Raise `--kv-cache-memory-bytes`, or use `--kv-cache-dtype fp8`."
+    if now.loading > _OFTEN or (now.loading and now.first_token > now.target_first_token):
+        yield "Requests wait for a model to load. If that recurs, raise `--memory-budget` or lower `--max-model-len`."
     if now.preemptions > _OFTEN * now.finished:
         yield f"The KV cache is full, so requests are preempted and computed again. {more_kv}"
     if now.short_of.get("pages", 0) > _OFTEN or (now.kv > 0.95 and now.waiting >= 1):
@@ -102,7 +106,7 @@ def _limits(now: Situation) -> Iterator[str]:
         yield _refusing(now.rejections)
     if slow_steps:
         pace = f"Tokens come every {_duration(now.median_gap)}, against a target of {_duration(now.target_gap)}"
-        if now.running < 2:
+        if now.alone:
             yield f"{pace}, even for one request: the model is slow on this device. Try `--quantization int4`."
         yield f"{pace}: the batch is too large for this device. Lower `--max-num-seqs`, or {{more}}."
     if now.first_token > now.target_first_token:

@@ -35,7 +35,7 @@ function show(report) {
   for (const { chart, specify } of charts) chart.show(specify(report), { end, step, points: series.output.length });
   showEngines(report);
   showTenants(report);
-  if (!listed) listModels().then(() => (listed = true), (error) => (listed = error.needsKey));
+  if (!listed) listModels(engines).then(() => (listed = true), (error) => (listed = error.needsKey));
 }
 
 async function poll() {

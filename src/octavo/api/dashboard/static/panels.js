@@ -10,9 +10,9 @@ function against(value, target) {
   return { value: duration(value), note: `target ${duration(target)}`, mood };
 }
 
-function memoryNote({ engines }) {
+function memoryNote({ kind, engines }) {
   const used = engines.map((engine) => engine.memory_used).filter(Boolean);
-  return used.length ? `${used.length > 1 ? "up to " : ""}${bytes(Math.max(...used))} in use` : "";
+  return used.length ? `${kind === "gateway" && used.length > 1 ? "up to " : ""}${bytes(Math.max(...used))} in use` : "";
 }
 
 export const TILES = {

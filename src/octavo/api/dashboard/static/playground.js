@@ -4,16 +4,19 @@ import { call, events } from "./api.js";
 import { byId, html } from "./dom.js";
 import { count, duration } from "./units.js";
 
-const OPTIONS = { max_tokens: 512, stream: true, stream_options: { include_usage: true } };
+const OPTIONS = { stream: true, stream_options: { include_usage: true } };
 const [chat, message, send, models, ownKey] = ["chat", "message", "send", "model", "chat-key"].map(byId);
+const embedders = new Set(); // listed last, since they cannot chat
 let messages = [], answering = null;
 
 const key = () => ownKey.value.trim() || sessionStorage.getItem("octavo-key");
 
-export async function listModels() {
+export async function listModels(engines = []) {
   const { data } = await (await call("v1/models", key())).json(), chosen = models.value;
-  models.replaceChildren(...data.map(({ id }) => new Option(id, id, false, id === chosen)));
-  models.hidden = data.length < 2;
+  for (const { name, only_embeds } of engines) if (only_embeds) embedders.add(name);
+  const ids = data.map(({ id }) => id).toSorted((a, b) => embedders.has(a) - embedders.has(b));
+  models.replaceChildren(...ids.map((id) => new Option(id, id, false, id === chosen)));
+  models.hidden = ids.length < 2;
 }
 
 async function answer(bubble, note, signal) {

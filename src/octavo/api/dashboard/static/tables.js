@@ -37,6 +37,7 @@ export function showEngines({ kind, engines }) {
     "Busy": (row) => meter(row.utilization),
     "Memory": (row) => bytes(row.memory_used),
   };
+  if (kind === "server" && engines.length > 1) delete columns["Memory"]; // it is the process's, not a model's
   fill(byId("engines"), columns, engines, "None yet");
 }
 
