@@ -25,7 +25,7 @@ from benchmarks.harness import DEFAULT_MODEL, positive
 TENANTS = [
     {"name": "support-bot", "keys": ["support-bot"], "weight": 2},
     {"name": "search", "keys": ["search"]},
-    {"name": "free-trial", "keys": ["free-trial"], "requests_per_minute": 3},
+    {"name": "free-trial", "keys": ["free-trial"], "requests_per_minute": 2},
     {"name": "operator", "keys": ["operator"], "role": "admin"},
 ]
 SYSTEM = (
@@ -34,6 +34,11 @@ SYSTEM = (
 )
 TOPICS = ("tides", "bread", "chess", "glaciers", "paper", "bees", "railways", "violins", "comets", "tea", "maps")
 QUESTION = "In one sentence, what does a web server do?"
+# A hidden page does not poll, so the browser leaves the cores to the server.
+SET_HIDDEN = """hidden => {
+    Object.defineProperty(document, "hidden", {value: hidden, configurable: true});
+    document.dispatchEvent(new Event("visibilitychange"));
+}"""
 
 
 async def load(url: str, users: int, seconds: float) -> None:
@@ -45,12 +50,12 @@ async def load(url: str, users: int, seconds: float) -> None:
         while True:
             await asyncio.sleep(draw.uniform(0.1, 2))
             turn = (time.monotonic() - began) / seconds
-            if user > users * (0.15 + 0.85 * math.sin(1.65 * math.pi * turn) ** 2 * min(0.5 + turn, 1)):
+            if user >= users * (0.25 + 0.75 * math.sin(1.6 * math.pi * turn) ** 2 * min(0.5 + turn, 1)):
                 continue
-            (tenant,) = draw.choices(("support-bot", "search", "free-trial"), (5, 3, 1))
+            (tenant,) = draw.choices(("support-bot", "search", "free-trial"), (5, 3, 2))
             messages = [{"role": "system", "content": SYSTEM}] * (tenant == "support-bot")
             messages.append({"role": "user", "content": "Tell me about {} and {}.".format(*draw.sample(TOPICS, 2))})
-            body = {"messages": messages, "max_tokens": draw.randint(40, 160), "ignore_eos": True, "stream": True}
+            body = {"messages": messages, "max_tokens": draw.randint(80, 200), "ignore_eos": True, "stream": True}
             async with http.post("/v1/chat/completions", json=body, headers={"x-api-key": tenant}) as response:
                 if response.status not in (200, 429, 503):
                     sys.exit(f"a request failed: {await response.text()}")
@@ -74,13 +79,18 @@ async def photograph(url: str, users: int, seconds: int, theme: str) -> bytes:
         await page.press("#message", "Enter")
         await page.wait_for_selector("#chat small:not(:empty)")
         await page.locator("#message").blur()
+        await page.evaluate(SET_HIDDEN, True)
         loading = asyncio.create_task(load(url, users, seconds))
         if (await asyncio.wait([loading], timeout=seconds))[0]:
             loading.result()
-        picture = await page.screenshot(full_page=True)
+        before = await page.inner_html("#tenants")
+        await page.evaluate(SET_HIDDEN, False)
+        await page.wait_for_function("before => document.getElementById('tenants').innerHTML !== before", arg=before)
+        await page.evaluate("() => (window.fetch = () => new Promise(() => {}))")  # keeps that report on show
         loading.cancel()
         await asyncio.wait([loading])
-        return picture
+        print(await page.inner_text("#verdict"))
+        return await page.screenshot(full_page=True)
 
 
 def in_few_colours(png: bytes) -> Image.Image:
@@ -110,8 +120,8 @@ async def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Any other flags go to `octavo serve`.")
     parser.allow_abbrev = False
     parser.add_argument("--model", default=DEFAULT_MODEL, help="(default: %(default)s)")
-    parser.add_argument("--users", type=positive, default=12, help="at the peak (default: %(default)s)")
-    parser.add_argument("--seconds", type=positive, default=300, help="of load (default: %(default)s)")
+    parser.add_argument("--users", type=positive, default=6, help="at the peak (default: %(default)s)")
+    parser.add_argument("--seconds", type=positive, default=70, help="of load (default: %(default)s)")
     parser.add_argument("--theme", choices=("light", "dark"), default="dark")
     parser.add_argument("--output", type=Path, default=Path("docs/dashboard.png"), help="(default: %(default)s)")
     options, flags = parser.parse_known_args()
@@ -121,7 +131,7 @@ async def main() -> None:
     with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as output:
         (tenants := Path(folder, "tenants.yaml")).write_text(yaml.safe_dump({"tenants": TENANTS}))
         flags += ["--tenants", str(tenants), "--host", "127.0.0.1", "--port", str(port)]
-        pool = ["--num-gpu-blocks-override", str(max(16 * options.users, 64))]  # so small that its use can be seen
+        pool = ["--num-gpu-blocks-override", str(max(20 * options.users, 64))]  # so small that its use can be seen
         command = [sys.executable, "-m", "octavo", "serve", options.model, *pool, *flags]
         with subprocess.Popen(command, stdout=output, stderr=output) as server:
             try:
