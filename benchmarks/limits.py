@@ -27,7 +27,8 @@ from benchmarks.harness import Names, Server, launch, print_table, serve
 from benchmarks.limits_requests import PAST_LIMITS, large_body
 
 Row = dict[str, Any]
-FLAGS = ["--trust-request-chat-template", "--request-log", "off"]
+# Opening thousands of connections can keep the client from using an idle one before it is closed.
+FLAGS = ["--request-log", "off", "--http-timeout-keep-alive", "600"]
 
 
 def megabytes(pid: int, field: str) -> float:
@@ -74,8 +75,8 @@ async def measure(server: Server, job: Callable[[], Awaitable[object]]) -> Row:
 @asynccontextmanager
 async def fronts(model: str, flags: list[str]) -> AsyncIterator[dict[str, Server]]:
     async with AsyncExitStack() as stack:
-        server = await stack.enter_async_context(serve(model, FLAGS + flags))
-        words = ["gateway", "--upstream", f"http://127.0.0.1:{server.port}", "--request-log", "off"]
+        server = await stack.enter_async_context(serve(model, ["--trust-request-chat-template", *FLAGS, *flags]))
+        words = ["gateway", "--upstream", f"http://127.0.0.1:{server.port}", *FLAGS]
         gateway = await stack.enter_async_context(launch(words))
         await gateway.complete([5, 6, 7], 4)
         yield {"server": server, "gateway": gateway}
@@ -110,7 +111,7 @@ async def refusals(options: argparse.Namespace, flags: list[str]) -> AsyncIterat
 
 async def streams(options: argparse.Namespace, flags: list[str]) -> AsyncIterator[Row]:
     async def many(server: Server, count: int) -> str:
-        replies = await asyncio.gather(*(server.complete([5 + n % 400, 5 + n // 400], 32) for n in range(count)))
+        replies = await asyncio.gather(*(server.complete([5 + n % 400, 5 + n // 400], 16) for n in range(count)))
         return f"{sum(reply.tokens for reply in replies)} tokens"
 
     async for row in growth(options.model, flags, "streams", (200, 2000), many):
