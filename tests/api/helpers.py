@@ -60,7 +60,7 @@ class Running:
         self.stop = server.stop
         self.url = server.url
         self.executor = executor
-        self.http = httpx.Client(base_url=server.url, timeout=PATIENCE, trust_env=False)
+        self.http = httpx.Client(base_url=server.url, timeout=PATIENCE, trust_env=False, verify=False)
         self.openai = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0, timeout=PATIENCE)
 
     def is_ready(self):

@@ -19,6 +19,7 @@ import uvloop
 from octavo.api.edge import at_the_edge, tls_context
 from octavo.api.listener import default_host, listen, listen_at
 from octavo.core.server_settings import FrontSettings
+from octavo.observe.spool import spooled_log
 
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
@@ -60,6 +61,7 @@ class Host(ABC):
     def run(self) -> None:
         """Serve until a signal or `stop`, and then raise any error that was given to `stop`."""
         try:
+            self.resources.enter_context(spooled_log())
             self._front, app = self._build()
             self.resources.push(self._front.resources)
             self.loop.run_until_complete(self._serve(at_the_edge(app, self._front_settings)))
