@@ -87,7 +87,8 @@ def _arguments_schema(parameters: object, param: str) -> dict[str, Any]:
         raise InvalidRequestError(f"{param} must be a JSON schema", param)
     if schema.get("properties", {}) is None:  # as clients in Go write an empty map
         schema = schema | {"properties": {}}
-    properties, required = schema.get("properties", {}), schema.get("required") or []
+    properties: object = schema.get("properties", {})
+    required: object = schema.get("required") or []
     if not isinstance(properties, dict) or not isinstance(required, list):
         raise InvalidRequestError(f"in {param}, properties must be an object and required a list", param)
     schema = schema | {"type": "object", "required": required}

@@ -1,0 +1,101 @@
+"""A joined stream is the whole answer, and both are what the model wrote."""
+
+import json
+
+import jsonschema
+import pytest
+
+from tests.api.helpers import eventually, user
+from tests.faults.routes import CHAT, COMPLETIONS, GENERATE, MESSAGES, OLLAMA_CHAT, OLLAMA_GENERATE, RESPONSE
+from tests.text.families import TOOLS, tool
+
+ASK = user("Name a moss.")
+RIPE = {"type": "object", "properties": {"ripe": {"type": "boolean"}}, "required": ["ripe"]}
+RIPE["additionalProperties"] = False
+
+
+def test_split_characters_arrive_whole_and_stray_bytes_are_replaced(front, route):
+    otter, rune = (front.executor.tokenizer.encode(each, add_special_tokens=False).ids for each in "🦦ᚠ")
+    with front.executor.saying([*otter, otter[-1], *rune, *otter[:2]]):
+        assert route.both_ways(front, ASK).text == "🦦\ufffdᚠ\ufffd"
+
+
+def test_no_start_of_a_stop_string_is_sent_and_a_near_miss_is_kept(front, route):
+    with front.executor.saying("ok==fin==x and more"):
+        said = route.both_ways(front, ASK, stop=["==fin=="])
+        eventually(lambda: not front.replica.in_flight())  # the engine runs ahead of a stop string
+    assert said[:2] == ("ok==fin==" if route is GENERATE else "ok", True)
+    with front.executor.saying("ok==fi") as script:
+        assert route.both_ways(front, ASK, stop=["==fin=="], max_tokens=len(script) - 1)[:2] == ("ok==fi", False)
+
+
+@pytest.mark.parametrize("route", [CHAT, COMPLETIONS], ids=repr)
+def test_usage_comes_once_for_all_choices_and_only_on_request(front, route):
+    body = route.body(ASK, n=2, max_tokens=3, ignore_eos=True)
+    *chunks, last = route.events(route.post(front, body, stream=True).text)
+    assert (last["choices"], last["usage"]["completion_tokens"]) == ([], 6)
+    chunks += route.events(front.http.post(route.path, json=body | {"stream": True}).text)
+    assert all(chunk["choices"] and not chunk.get("usage") for chunk in chunks)
+
+
+def values_of(key, value):
+    if isinstance(value, dict) and key in value:
+        yield value[key]
+    elif isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from values_of(key, inner)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("route", [CHAT, COMPLETIONS, RESPONSE, OLLAMA_CHAT, OLLAMA_GENERATE, GENERATE], ids=repr)
+def test_logprobs_under_a_grammar_are_finite_and_have_true_bytes(cramped, route, stream):
+    body = route.body(ASK, max_tokens=20, temperature=0, schema={"const": "ᚠ"})
+    if route is GENERATE:
+        body["parameters"] |= {"details": True, "top_n_tokens": 6}
+    else:
+        body |= {"logprobs": 6} if route is COMPLETIONS else {"top_logprobs": 6, "logprobs": route is not RESPONSE}
+    response = route.post(cramped, body, stream)
+    events = route.events(response.text) if stream else [response.json()]
+    if route is COMPLETIONS:
+        scores = [score for listed in values_of("token_logprobs", events) for score in listed]
+    else:
+        scores = list(values_of("logprob", events))
+    assert scores and all(-9999 <= score <= 0 for score in scores)
+    if route not in (COMPLETIONS, GENERATE):  # these have no bytes
+        spelled = b"".join(map(bytes, values_of("bytes", events[-1:] if route is RESPONSE else events)))
+        assert spelled.startswith('"ᚠ"'.encode())
+
+
+def test_calls_keep_their_last_brace_and_their_empty_arguments(front, with_tools):
+    calls = (("ring_bell", {}), ("tag", {"s": "a}b"}))
+    written = [f"<tool_call>{json.dumps({'name': name, 'arguments': given})}</tool_call>" for name, given in calls]
+    front.executor.pause = 0.001  # a chunk for each token
+    with front.executor.saying("".join(written)):
+        said = with_tools.both_ways(front, ASK, tools=[*TOOLS, tool("tag", s={"type": "string"})])
+    assert (said.calls, said.text, said.stopped) == (calls, "", True)
+
+
+def test_a_model_that_loves_whitespace_still_closes_the_value(front, route):
+    with front.executor.saying("\n" * 150):
+        said = route.both_ways(front, ASK, schema=RIPE)
+    assert said.stopped
+    jsonschema.validate(json.loads(said.text), RIPE)
+
+
+def test_large_bounds_in_a_schema_work(front, route):
+    schema = {"anyOf": [{"type": "integer", "maximum": 7 * 10**12}, {"type": "string", "maxLength": 90_000}]}
+    with front.executor.saying("6999999999999"):
+        assert route.ask(front, ASK, schema=schema)[:2] == ("6999999999999", True)
+
+
+def test_reasoning_is_free_and_the_answer_is_constrained(front, templated):
+    off = {
+        CHAT: {"reasoning_effort": "none"},
+        RESPONSE: {"reasoning": {"effort": "none"}},
+        MESSAGES: {"thinking": {"type": "disabled"}},
+    }.get(templated, {"think": False})
+    for fields, reasoning in (({}, "Soft."), (off, "")):
+        with front.executor.saying("<think>Soft.</think>Ripe, I should say."):
+            said = templated.answer(front, templated.body(ASK, max_tokens=150, schema=RIPE) | fields, stream=True)
+        assert (said.reasoning, said.stopped) == (reasoning, True)
+        jsonschema.validate(json.loads(said.text), RIPE)

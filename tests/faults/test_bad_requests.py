@@ -1,0 +1,169 @@
+"""No request kills the server, hangs it or changes another's answer."""
+
+import json
+import math
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from octavo.text.prompts import PromptEncoder
+from tests.api.helpers import PATIENCE, eventually, user
+from tests.faults.routes import (
+    CHAT,
+    COMPLETIONS,
+    GENERATE,
+    JSON,
+    MESSAGES,
+    OLLAMA_CHAT,
+    OLLAMA_GENERATE,
+    RESPONSE,
+    WITH_TOOLS,
+    strict_json,
+)
+from tests.support.tiny import CONTEXT, VOCABULARY
+from tests.text.families import tool
+
+ASK, HALF, SPARE_ROW = user("Name a moss."), "basket \udb41 lid", VOCABULARY - 3
+TAKING_IDS = (CHAT, COMPLETIONS, RESPONSE, MESSAGES)
+SCORED = {"logprobs": True, "top_logprobs": 444444}
+OWN = {
+    CHAT: [("top_logprobs", SCORED), ("n", {"n": 30_000_000})],
+    COMPLETIONS: [("logprobs", {"logprobs": 444444}), ("n", {"n": 30_000_000})]
+    + [("prompt", {"prompt": prompt}) for prompt in ([12, -8], [VOCABULARY], [[]])],
+    RESPONSE: [("top_logprobs", {"top_logprobs": 444444}), ("n", {"n": 30_000_000})],
+    MESSAGES: [("n", {"n": 30_000_000})],
+    OLLAMA_CHAT: [("top_logprobs", SCORED)],
+    OLLAMA_GENERATE: [("top_logprobs", SCORED), ("context", {"context": [12, -8]})],
+    GENERATE: [
+        ("top_n_tokens", {"parameters": {"top_n_tokens": 444444, "details": True}}),
+        ("best_of", {"parameters": {"best_of": 17}}),
+    ],
+}
+
+
+def bad_bodies(route):
+    """Each with a word of its refusal."""
+    values = [("top_k", 2.5), ("stop", [HALF])]
+    values += [(name, odd) for name in ("temperature", "top_p", "frequency_penalty") for odd in (math.nan, math.inf)]
+    if route in TAKING_IDS:
+        values += [("logit_bias", {"-3": 2}), ("logit_bias", {"plum": 1}), ("stop_token_ids", [VOCABULARY + 7])]
+    yield from ((name, route.body(ASK, **{name: value})) for name, value in values)
+    yield from ((name, route.body(ASK) | fields) for name, fields in OWN[route])
+    yield "surrogate", route.body(user(HALF))
+    yield "nowhere", route.body(ASK, schema={"$ref": "#/nowhere"})
+    yield str(CONTEXT), route.body(user("9" * CONTEXT))
+    if route in WITH_TOOLS:
+        yield "name", route.body(ASK, tools=[tool(HALF)])
+
+
+def test_each_is_refused_before_a_stream_opens_while_another_runs_on_unchanged(front, route):
+    body = route.body(ASK, max_tokens=12, temperature=0)
+    expected = route.answer(front, body, stream=True)
+    front.executor.gate.clear()
+    with route.send(front, body) as bystander:
+        eventually(lambda: front.replica.http.get("/load").json()["server_load"])
+        for word, bad in bad_bodies(route):
+            response = route.post(front, bad, stream=True)
+            assert response.status_code == route.refused and word in route.message_of(response.json()), ascii(bad)
+        front.executor.gate.set()
+        assert route.receive(bystander) == expected
+
+
+def test_a_tiny_temperature_is_greedy_and_a_huge_top_k_is_no_filter(front, route):
+    def ask(**sampling):
+        return route.ask(front, ASK, max_tokens=8, seed=1, **sampling)
+
+    assert ask(temperature=3e-41, top_k=0) == ask(temperature=0) != (drawn := ask(temperature=1.9, top_k=0))
+    assert ask(temperature=1.9, top_k=7 * 10**10) == drawn
+
+
+def test_an_id_without_text_is_written_safely(front, route):
+    letter = front.executor.tokenizer.token_to_id("a")
+    with front.executor.saying([letter, SPARE_ROW, letter]):
+        said = route.both_ways(front, ASK)
+    assert (said.text, said.tokens) == ("aa", 4)
+
+
+def test_an_id_without_text_is_accepted_back(front):
+    assert COMPLETIONS.answer(front, {"prompt": [SPARE_ROW], "max_tokens": 1}).prompt_tokens == 1
+    assert OLLAMA_GENERATE.answer(front, OLLAMA_GENERATE.body(ASK, max_tokens=1) | {"context": [SPARE_ROW]}).tokens == 1
+    assert front.http.post("/detokenize", json={"tokens": [SPARE_ROW]}).json() == {"prompt": ""}
+
+
+@pytest.mark.parametrize(
+    "route, body", [(COMPLETIONS, {"prompt": ["tide table", ""]}), (GENERATE, {"inputs": ""})], ids=["openai", "tgi"]
+)
+def test_an_empty_prompt_runs_nothing(cramped, route, body):
+    steps = cramped.executor.steps
+    assert route.post(cramped, body).status_code == route.refused and cramped.executor.steps == steps
+
+
+def test_a_prompt_is_read_without_generating(front):
+    scored = front.answer(prompt="Otters float.", echo=True, max_tokens=0, logprobs=3)
+    first, *rest = scored["choices"][0]["logprobs"]["token_logprobs"]
+    assert (first, len(rest), scored["usage"]["completion_tokens"]) == (None, scored["usage"]["prompt_tokens"] - 1, 0)
+    for route in (MESSAGES, OLLAMA_CHAT, OLLAMA_GENERATE):
+        said = route.both_ways(front, ASK, max_tokens=0)
+        assert (said.text, said.tokens) == ("", 0)
+
+
+def test_more_choices_than_slots_run_in_turns(cramped):
+    for body in ({"prompt": "x"}, {"messages": ASK}):
+        assert len(cramped.answer(**body, n=5, max_tokens=4)["choices"]) == 5
+    asked = {"best_of": 5, "do_sample": True, "max_new_tokens": 4, "details": True}
+    answer = GENERATE.post(cramped, {"inputs": "x", "parameters": asked}).json()
+    assert len(answer["details"]["best_of_sequences"]) == 4
+
+
+def test_an_oversized_body_is_refused_and_a_large_one_is_read_beside_health(cramped, route, monkeypatch):
+    assert route.post(cramped, route.body(user("fern " * 30_000))).status_code == 413
+    entered, release = threading.Event(), threading.Event()
+    name = "from_text" if route in (COMPLETIONS, GENERATE) else "from_chat"
+    encode = getattr(PromptEncoder, name)
+
+    def held_back(*arguments, **options):
+        entered.set()
+        release.wait(PATIENCE)
+        return encode(*arguments, **options)
+
+    monkeypatch.setattr(PromptEncoder, name, held_back)
+    with ThreadPoolExecutor(1) as pool:
+        large = pool.submit(route.post, cramped, route.body(user("fern " * 10_000)))
+        try:
+            assert entered.wait(PATIENCE)
+            assert all(each.http.get("/health", timeout=PATIENCE / 4).is_success for each in (cramped, cramped.replica))
+        finally:
+            release.set()
+        assert large.result().status_code == route.refused
+
+
+WITH_A_TEXT = {
+    "/v1/embeddings": lambda text: {"input": text},
+    "/api/embed": lambda text: {"input": text, "truncate": False},
+    "/api/embeddings": lambda text: {"prompt": text},
+    "/v1/score": lambda text: {"queries": "x", "documents": text},
+    "/v1/rerank": lambda text: {"query": "x", "documents": [text]},
+}
+
+
+def post(front, path, body):
+    return front.http.post(path, content=json.dumps(body), headers=JSON)
+
+
+@pytest.mark.parametrize("path", WITH_A_TEXT)
+def test_the_routes_for_vectors_refuse_what_they_cannot_read_whole(encoder, path):
+    for text, status in ((HALF, 400), ("fern " * 3000, 400), ("fern " * 30_000, 413), ("A moss.", 200)):
+        response = post(encoder, path, WITH_A_TEXT[path](text))
+        assert (response.status_code, "error" in strict_json(response.text)) == (status, status != 200)
+
+
+def test_the_routes_that_do_not_generate_check_ids_and_text(front, encoder):
+    for server, path, body in (
+        *((encoder, "/v1/embeddings", {"input": ids}) for ids in ([12, -8], [10**6], [[]])),
+        *((front, "/detokenize", {"tokens": ids}) for ids in ([12, -8], [VOCABULARY])),
+        (front, "/tokenize", {"prompt": HALF}),
+        (front, "/tokenize", {"messages": user(HALF)}),
+        (front, "/v1/messages/count_tokens", {"messages": user(HALF)}),
+    ):
+        assert post(server, path, body).status_code == 400, ascii(body)
