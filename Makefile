@@ -9,7 +9,7 @@ PIP := $(WITH_TOOLS) $(BIN)/python -m pip
 INSTALL := $(PIP) install --quiet --no-build-isolation --config-settings=build-dir=$(VENV)/build --editable
 CSRC := $(sort $(shell find csrc -name '*.h' -o -name '*.cpp'))
 
-.PHONY: serve test lint format bench docs gpu-check
+.PHONY: serve test lint format bench docs gpu-check sanitize fuzz
 
 serve: $(VENV)/.built
 	$(BIN)/octavo serve $(MODEL) $(ARGS)
@@ -27,6 +27,13 @@ lint: $(VENV)/.built $(VENV)/.dev
 format: $(VENV)/.dev
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CSRC) $(wildcard tests/cpu/*.cpp)
+
+sanitize: $(VENV)/.built $(VENV)/.dev
+	$(WITH_TOOLS) $(BIN)/python -m tests.cpu.sanitize $(ARGS)
+
+fuzz: $(VENV)/.built $(VENV)/.dev
+	$(PIP) install --quiet 'atheris>=3,<4'
+	$(BIN)/python -m tests.fuzz $(ARGS)
 
 bench: $(VENV)/.built $(VENV)/.bench
 	$(BIN)/python -m benchmarks.throughput --model $(MODEL) $(ARGS)
