@@ -67,7 +67,8 @@ async def measure(server: Server, job: Callable[[], Awaitable[object]]) -> Row:
         "result": result,
         "seconds": time.perf_counter() - began,
         "CPU seconds": cpu_seconds(server.pid) - cpu,
-        "added MB": max(0.0, megabytes(server.pid, "VmHWM") - memory),
+        "MB before": memory,
+        "peak MB": megabytes(server.pid, "VmHWM"),
         "worst /health ms": 1000 * await health,
     }
 

@@ -4,10 +4,12 @@ import json
 import socket
 from contextlib import ExitStack, contextmanager
 
+import aiohttp
 import pytest
 
 from benchmarks.limits_requests import HELLO, PAST_LIMITS
 from octavo.api import bodies
+from octavo.gateway.replica import Replica
 from tests.api.helpers import PATIENCE, eventually, serving
 from tests.gateway.helpers import gateway
 
@@ -91,6 +93,20 @@ def test_a_body_that_is_alone_always_has_room(server, monkeypatch):
 def test_many_choices_are_all_answered(server):
     choices = server.answer(messages=HELLO, n=600, max_tokens=1, temperature=1)["choices"]
     assert [choice["index"] for choice in choices] == list(range(600))
+
+
+def test_a_gateway_that_was_too_busy_to_connect_keeps_its_replica(relay, monkeypatch):
+    send, timeouts = Replica._send, [aiohttp.ConnectionTimeoutError()] * 2
+
+    async def late(replica, method, *arguments, **options):
+        if method == "POST" and timeouts:
+            raise timeouts.pop()
+        return await send(replica, method, *arguments, **options)
+
+    monkeypatch.setattr(Replica, "_send", late)
+    moves = dict(relay.relay.moves)
+    relay.answer(**SMALL)
+    assert (timeouts, dict(relay.relay.moves)) == ([], moves)
 
 
 def test_a_server_refuses_a_connection_too_many(tiny_llama):

@@ -24,6 +24,7 @@ UNREACHABLE = (aiohttp.ClientError, asyncio.TimeoutError, OSError)
 
 _CHECK_SECONDS, _STALL_SECONDS = 3.0, 0.5
 _CONNECT = aiohttp.ClientTimeout(sock_connect=3)
+_MOST_CONNECTS = 4  # for one request, while the replica passes its checks
 _IDLE_SECONDS = 4  # uvicorn, under octavo and vLLM alike, closes an idle connection after 5
 _SILENCES_TO_EJECT, _SILENCES_TO_ABANDON = 2, 3
 
@@ -90,6 +91,18 @@ class Replica(Target):
     async def request(
         self, method: str, path: str, headers: Mapping[str, str], **options: Any
     ) -> aiohttp.ClientResponse:
+        """In a burst, the gateway itself can be too busy to connect in time. That must not eject a sound replica."""
+        for _ in range(_MOST_CONNECTS - 1):
+            try:
+                return await self._send(method, path, headers, **options)
+            except aiohttp.ConnectionTimeoutError:  # nothing has been sent
+                if not self._silences:
+                    await asyncio.wait([self.check()])
+                if self._silences or self.problem:
+                    raise
+        return await self._send(method, path, headers, **options)
+
+    async def _send(self, method: str, path: str, headers: Mapping[str, str], **options: Any) -> aiohttp.ClientResponse:
         base = "http://localhost" if self.url.startswith("unix:") else self.url
         if self.hostname and base.startswith("https"):
             options["server_hostname"] = self.hostname
@@ -98,7 +111,7 @@ class Replica(Target):
     async def fetch(self, path: str) -> tuple[aiohttp.ClientResponse, bytes]:
         terms = wire.Terms(wire.VERSION, "0" * 16, "gateway")
         patience = aiohttp.ClientTimeout(total=_CHECK_SECONDS)
-        async with await self.request("GET", path, {wire.TERMS_HEADER: terms.header()}, timeout=patience) as response:
+        async with await self._send("GET", path, {wire.TERMS_HEADER: terms.header()}, timeout=patience) as response:
             return response, await response.read()
 
     def check(self) -> asyncio.Task[None]:
