@@ -96,9 +96,8 @@ class Replica(Target):
             try:
                 return await self._send(method, path, headers, **options)
             except aiohttp.ConnectionTimeoutError:  # nothing has been sent
-                if not self._silences:
-                    await asyncio.wait([self.check()])
-                if self._silences or self.problem:
+                await asyncio.wait([self.check()])
+                if self.problem:
                     raise
         return await self._send(method, path, headers, **options)
 
