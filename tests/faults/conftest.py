@@ -35,19 +35,24 @@ def left_idle(front):
     eventually(lambda: not front.replica.in_flight() and not front.replica.metric("vllm:kv_cache_usage_perc"))
 
 
-@pytest.fixture(scope="package")
-def awkward(tiny_llama, tmp_path_factory):
+@pytest.fixture(scope="module")
+def awkward_model(tiny_llama, tmp_path_factory):
     """It reasons, its template and its tokenizer both write a BOS, and its file has a `top_k` and two EOS ids."""
     folder = with_special_tokens(tiny_llama, tmp_path_factory.mktemp("awkward"), ["<think>", "</think>"])
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.post_processor = processors.TemplateProcessing("<|im_start|> $A", special_tokens=[("<|im_start|>", 1)])
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "generation_config.json").write_text(json.dumps({"top_k": 1, "eos_token_id": [2, 0]}))
-    with both_fronts(scripted(folder, engine={"chat_template": THINKING})) as fronts:
+    return folder
+
+
+@pytest.fixture(scope="module")
+def awkward(awkward_model):
+    with both_fronts(scripted(awkward_model, engine={"chat_template": THINKING})) as fronts:
         yield fronts
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def small(tiny_llama):
     """Two slots, five choices in all, and pages for 192 tokens. Its tokenizer adds no BOS."""
     limits = {"max_num_queued_reqs": 5, "max_body_bytes": 100_000}
@@ -56,7 +61,7 @@ def small(tiny_llama):
         yield fronts
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def pooling(tmp_path_factory):
     write_pooling_model(folder := tmp_path_factory.mktemp("encoder"), "bert", "mean_tokens")
     with both_fronts(serving(folder, max_body_bytes=100_000), max_body_bytes=100_000) as fronts:
