@@ -26,7 +26,9 @@ def local_ray(cpus):
             "RAY_TMPDIR": home,
             "RAY_AUTH_MODE": "disabled",
         }
-        flags = f"--head --block --port {port} --num-cpus {cpus} --include-dashboard false --object-store-memory {10**8}"
+        flags = (
+            f"--head --block --port {port} --num-cpus {cpus} --include-dashboard false --object-store-memory {10**8}"
+        )
         command = [sys.executable, "-m", "ray.scripts.scripts", "start", *flags.split()]
         environment = os.environ | variables | {"HOME": home, "RAY_prestart_worker_first_driver": "0"}
         log = Path(home, "log")
