@@ -3,7 +3,7 @@
 import json
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import httpx
@@ -106,11 +106,13 @@ def serving(model, *, executor=None, wait=True, engine=None, **settings):
     server = Server(engine_settings, ServerSettings(host="127.0.0.1", port=0, **settings))
     running, thread = Running(server, executor), threading.Thread(target=server.run, daemon=True)
     try:
-        with executor.installed():
+        with ExitStack() as patch:
+            patch.enter_context(executor.installed())
             thread.start()
             if wait:
                 eventually(running.is_ready)
                 executor.steps = 0  # leaves out the engine's own probes
+                patch.close()  # servers need not end in the order in which they began
             yield running
     finally:
         executor.gate.set()

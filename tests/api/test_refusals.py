@@ -156,6 +156,7 @@ def test_unknown_models_routes_and_methods_have_the_same_shape(server):
 
 def test_harmless_values_pass_and_an_unknown_field_is_logged_once(server, caplog):
     body = {"prompt": "x", "tools": None, "response_format": {"type": "text"}, "suffix": "", "temprature\n\udb41": 0}
+    caplog.set_level("WARNING")
     server.answer(**body, max_tokens=None, stop=None, user="me")
     server.answer(**body)
     assert caplog.messages == ["Requests carry the field 'temprature\\n\\udb41', which has no effect here"]
