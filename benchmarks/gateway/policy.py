@@ -88,10 +88,11 @@ def _share_while_both_wait(first: Result, second: Result) -> float:
 async def overload(arguments: argparse.Namespace, flags: list[str], prose: Prose) -> Rows:
     """Only requests that arrive after the first fifth of a run count, since it starts with an empty server."""
     rows, target, seconds = [], arguments.target_ttft_ms, arguments.seconds
-    async with serve(arguments.model, [*flags, "--admin-key", "admin"]) as server:
+    own = ["--admin-key", "admin", "--target-itl-ms", str(0.8 * arguments.tpot_ms)]
+    async with serve(arguments.model, [*flags, *own]) as server:
         await run(server, prompts(prose, 40))
         capacity = (await run(server, prompts(prose, 100))).request_throughput
-        for load, refusing in ((0.6, True), (0.8, True), (1, True), (3, True), (3, False)):
+        for load, refusing in ((0.8, True), (1, True), (3, True), (3, False)):
             limits = {"target_ttft_ms": target * refusing, "queue_timeout": 0 if refusing else 4 * target / 1000}
             await server.http.patch("/admin/limits", json=limits, headers={"authorization": "Bearer admin"})
             asked = prompts(prose, round(load * capacity * seconds))
@@ -108,6 +109,7 @@ async def overload(arguments: argparse.Namespace, flags: list[str], prose: Prose
                     "load": f"{load:g} x {capacity:.1f}/s" + ("" if refusing else ", with only a queue timeout"),
                     "served/s": len(served) / span,
                     "within targets/s": len(good) / span,
+                    "late first tokens/s": sum(each.ttft > target / 1000 for each in served) / span,
                     "refused/s": len(refusals) / span,
                     "median refusal, ms": percentile(refusals, 50),
                 }
@@ -151,9 +153,9 @@ PARTS = {part.__name__: part for part in (fairness, overload, routing)}
 def main() -> None:
     parser = make_parser(__doc__, rounds=1)
     parser.add_argument("--parts", action=Names, known=PARTS, default=list(PARTS))
-    parser.add_argument("--seconds", type=positive, default=25, help="for each load (default: %(default)s)")
-    parser.add_argument("--target-ttft-ms", type=positive, default=2000, help="(default: %(default)s)")
-    parser.add_argument("--tpot-ms", type=positive, default=500, help="the other target (default: %(default)s)")
+    parser.add_argument("--seconds", type=positive, default=20, help="for each load (default: %(default)s)")
+    parser.add_argument("--target-ttft-ms", type=positive, default=1000, help="(default: %(default)s)")
+    parser.add_argument("--tpot-ms", type=positive, default=250, help="the other target (default: %(default)s)")
     arguments, flags = parser.parse_known_args()
     prose = Prose(arguments.model)
     for name in arguments.parts:
