@@ -37,7 +37,9 @@ def _trace(front: Service | Relay, endpoint: str) -> None:
 
         spans = Spans(endpoint, "octavo" if isinstance(front, Service) else "octavo-gateway")
     except ImportError:
-        raise StartupError("--otlp-traces-endpoint needs OpenTelemetry: pip install 'octavo[otel]'") from None
+        raise StartupError(
+            '--otlp-traces-endpoint needs the otel extra: run `pip install ".[otel]"` in octavo\'s source folder'
+        ) from None
     front.gate.on_open.append(spans.start)
     front.gate.listeners.append(spans.end)
     front.resources.callback(spans.close)
