@@ -162,7 +162,7 @@ def test_tracing_that_cannot_work_stops_the_start(monkeypatch):
     with pytest.raises(StartupError, match="grpc or http/protobuf"):
         start_with("127.0.0.1:1")
     monkeypatch.setitem(sys.modules, "octavo.gateway.spans", None)
-    with pytest.raises(StartupError, match=r"octavo\[otel\]"):
+    with pytest.raises(StartupError, match=r"needs the otel extra"):
         start_with("127.0.0.1:1")
 
 

@@ -1,6 +1,6 @@
 """The life of a server or a gateway: take the port, serve, drain, and stop.
 
-This module imports little at its top, so that a busy port is reported at once and a model begins to load early.
+This module imports little at its top, so that a busy port is reported at once.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""A server: loads the model while the web stack is imported, and serves it. Like `host`, it imports little at first."""
+"""A server: answers probes while the model loads, and then serves it. Like `host`, it imports little at first."""
 
 from __future__ import annotations
 
@@ -121,19 +121,17 @@ class Server(Host):
         self._engine_settings = engine_settings
         self._settings = resolve(settings, engine_settings)
         super().__init__(self._settings)
-        self._imported = threading.Event()
 
     def _build(self) -> tuple[Service, ASGIApp]:
         logger.info("Listening on %s; /health answers 503 until the model is loaded", self.url)
-        threading.Thread(target=self._load, name="octavo-loader", daemon=True).start()
-
         from octavo.api.app import create_app
         from octavo.api.exchange import local_app
         from octavo.api.watching import watch
 
         service = self._service = service_for(self._engine_settings, self._settings)
         app = create_app(service, partial(local_app, service), watch(service))
-        self.loop.call_soon(self._imported.set)
+        # Only now: two threads that import the same packages can deadlock.
+        threading.Thread(target=self._load, name="octavo-loader", daemon=True).start()
         return service, app
 
     def _load(self) -> None:
@@ -146,8 +144,6 @@ class Server(Host):
         from octavo.engine.startup import load_model
 
         intake, executor = load_model(self._engine_settings)
-        # A new engine times the executor, which must have the machine to itself by then.
-        self._imported.wait()
         model, bridge = start_engine(intake, executor, self._service, self.resources)
         bridge.loop = self.loop
         return model
