@@ -153,9 +153,11 @@ def test_dropping_the_model_ends_its_thread(tiny_llama):
     before = set(threading.enumerate())
     llm = LLM(tiny_llama, **SMALL)
     llm.generate("x")
-    assert set(threading.enumerate()) - before
+    # Servers that other tests share may start threads of their own meanwhile.
+    own = [each for each in set(threading.enumerate()) - before if each.name in ("octavo-engine", "octavo-stall-watch")]
+    assert len(own) == 2
     del llm
-    eventually(lambda: not set(threading.enumerate()) - before)
+    eventually(lambda: not any(each.is_alive() for each in own))
 
 
 def test_public_names_are_imported_on_first_use():
