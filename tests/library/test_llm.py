@@ -153,7 +153,7 @@ def test_dropping_the_model_ends_its_thread(tiny_llama):
     before = set(threading.enumerate())
     llm = LLM(tiny_llama, **SMALL)
     llm.generate("x")
-    # Servers that other tests share may start threads of their own meanwhile.
+    # Other code in the process may start threads meanwhile.
     own = [each for each in set(threading.enumerate()) - before if each.name in ("octavo-engine", "octavo-stall-watch")]
     assert len(own) == 2
     del llm
