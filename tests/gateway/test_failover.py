@@ -65,18 +65,20 @@ def test_a_stream_that_breaks_at_any_byte_reads_as_if_it_had_not(fleet, name):
     assert [(each["in_flight"], each["outstanding_tokens"]) for each in front.replicas()] == [(0, 0)] * 2
 
 
-def test_a_request_with_no_seed_keeps_the_one_that_it_was_given(fleet, monkeypatch):
-    front, _, links = fleet
+def test_a_request_with_no_seed_keeps_the_one_that_it_was_given(tiny_llama, fleet, monkeypatch):
     added, add = [], Engine.add
     monkeypatch.setattr(Engine, "add", lambda engine, request: (added.append(request), add(engine, request)))
-    for link in links:
-        link.break_after = 3000
-    chunks = front.chunks(**LONG, prompt="The tide", temperature=1, return_token_ids=True)
+    body = LONG | {"prompt": "The tide", "temperature": 1, "return_token_ids": True}
+    with serving(tiny_llama, engine={"seed": 99}) as doomed, gateway(doomed, fleet[1][0]) as front:
+        doomed.executor.pause = 0.05
+        with front.http.stream("POST", "/v1/completions", json=body) as response:
+            pieces = response.iter_text()
+            text = next(pieces)
+            doomed.stop()
+            chunks = events_of(text + "".join(pieces))
     tokens = [token for chunk in chunks for choice in chunk["choices"] for token in choice["token_ids"]]
     assert len(added) > 1 and len({request.sampling.seed for request in added}) == 1
     assert added[-1].output_ids and list(added[-1].output_ids) == tokens[: len(added[-1].output_ids)]
-    for link in links:
-        link.break_after = None
 
 
 def test_a_whole_answer_is_asked_for_again_and_charged_once(fleet):
