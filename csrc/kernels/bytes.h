@@ -4,9 +4,8 @@
 // products past 16 bits, and keeps the sums of a whole chunk in two 16-bit halves. Scales are chosen so that neither
 // can overflow, whatever the other side holds:
 // - Two neighbouring inputs add up to at most 128, so their products with unsigned weights stay within 255 * 128.
-// - The 16 inputs and the 16 weights of a half have lengths whose product fits, which bounds their dot product. What
-// the
-//   weights' bias adds may wrap, because each sum starts from its negative.
+// - The 16 inputs and the 16 weights of a half have lengths whose product fits, which bounds their dot product.
+//   What the weights' bias adds may wrap, because each sum starts from its negative.
 // Rotated values are close to normal, and such values fill these bounds about as well as they fill a byte.
 #pragma once
 
@@ -46,10 +45,11 @@ float byte_step(const float* x, int count) {
 // half.
 inline void store_words(Int8Dot::Input* chunk, size_t chunk_stride, int chunks) {
   for (; Int8Dot::narrow && chunks--; chunk += chunk_stride) {
-    const U32 pairs = U32(Int8Dot::add(I32{}, splat(0x01010101), load<I32>(chunk)));
-    const uint32_t low = sum_lanes(pairs)[0], high = sum_lanes(pairs >> 16)[0];
-    store(chunk + kChunk, (-128 * low & 0xffff) | -128 * high << 16);
-    store(chunk + kChunk + 4, (low & 0xffff) | high << 16);
+    // With 256 added to each pair none is negative, so no sum borrows from the half above it.
+    const I32 pairs = Int8Dot::add(splat(0x01000100), splat(0x01010101), load<I32>(chunk));
+    const U16 halves = U16(sum_lanes(pairs)) - 256 * kLanes;
+    store(chunk + kChunk, I32(halves * 0xff80)[0]);
+    store(chunk + kChunk + 4, I32(halves)[0]);
   }
 }
 

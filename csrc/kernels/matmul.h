@@ -8,8 +8,8 @@
 
 namespace octavo::OCTAVO_ISA {
 
-constexpr int kBlockBytes = 2048 * kTileWidth;  // of weights: this block and the next stay in the L2 cache
-constexpr int kSliceBytes = 1024;
+constexpr int kBlockBytes = 2048 * kTileWidth;        // of weights: this block and the next stay in the L2 cache
+constexpr int kSliceBytes = 512, kSliceAhead = 1024;  // longer slices or a longer lead get less from memory
 
 // Asks for memory a line at a time, at a set pace.
 struct Prefetcher {
@@ -128,7 +128,7 @@ void multiply_streams(const Matrix& matrix, const Inputs& inputs, const MatmulTa
     const auto x = tile_inputs<Dot>(inputs, task.first_row, height, first, std::min(slice, chunks - first));
     const std::byte* begin = matrix.panels + task.panel * bytes + chunk_offset(matrix.format, first);
     for (int stream = 0; stream < task.panels; ++stream, begin += task.stride * bytes) {
-      const Run run{begin, {begin + (task.panels == 1 ? kStreamAhead : slice * pace * 64), pace}};
+      const Run run{begin, {begin + (task.panels == 1 ? kStreamAhead : kSliceAhead), pace}};
       multiply_tile<Dot, Reader>(height, run, x, {sums[stream], first > 0});
     }
   }

@@ -45,8 +45,12 @@ OCTAVO_INLINE void add_step(typename Dot::Sum* sums, I32 left_lanes, I32 right_l
     OCTAVO_UNROLL
     for (int row = 0; row < Height; ++row) {
       const I32 word = splat(load<int32_t>(x + row * RowStride + part * Dot::depth / Dot::parts));
-      sums[2 * row] = Dot::add(sums[2 * row], left, word);
-      sums[2 * row + 1] = Dot::add(sums[2 * row + 1], right, word);
+      if constexpr (requires { Dot::add_both(sums, left, right, word); }) {
+        Dot::add_both(sums + 2 * row, left, right, word);
+      } else {
+        sums[2 * row] = Dot::add(sums[2 * row], left, word);
+        sums[2 * row + 1] = Dot::add(sums[2 * row + 1], right, word);
+      }
     }
   }
 }

@@ -29,37 +29,43 @@ struct Int8Dot : DotOf<uint8_t, int8_t, I32> {
   }
 };
 
-OCTAVO_INLINE I32 add_pairs(I32 sum, I32 weights, I32 inputs) {
-  asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(weights), "x"(inputs));
-  return sum;
-}
+struct Int16Dot : DotOf<int16_t, int16_t, I32> {
+  static OCTAVO_INLINE I32 add(I32 sum, I32 weights, I32 inputs) {
+    asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(weights), "x"(inputs));
+    return sum;
+  }
+};
 
 #else
 
-OCTAVO_INLINE I32 add_pairs(I32 sum, I32 weights, I32 inputs) {
-  I32 products;
-  asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sum), "=&x"(products) : "x"(weights), "x"(inputs));
-  return sum;
-}
+// `add_both` puts two products before their sums, and so fewer additions take a multiplier's turn.
+#define OCTAVO_ACCUMULATE(times, plus)                                                                     \
+  static OCTAVO_INLINE I32 add(I32 sum, I32 weights, I32 inputs) {                                         \
+    I32 products;                                                                                          \
+    asm(times " %3, %2, %1;" plus " %1, %0, %0" : "+x"(sum), "=&x"(products) : "x"(weights), "x"(inputs)); \
+    return sum;                                                                                            \
+  }                                                                                                        \
+  static OCTAVO_INLINE void add_both(I32* sums, I32 left, I32 right, I32 inputs) {                         \
+    I32 products;                                                                                          \
+    asm(times " %3, %4, %2;" times " %3, %5, %3;" plus " %2, %0, %0;" plus " %3, %1, %1"                   \
+        : "+x"(sums[0]), "+x"(sums[1]), "=&x"(products), "+&x"(inputs)                                     \
+        : "x"(left), "x"(right));                                                                          \
+  }
+
+struct Int16Dot : DotOf<int16_t, int16_t, I32> {
+  OCTAVO_ACCUMULATE("vpmaddwd", "vpaddd")
+};
 
 struct Int8Dot : DotOf<uint8_t, int8_t, I32> {
   static constexpr int bias = 0;
   static constexpr bool narrow = true;
-  static OCTAVO_INLINE I32 add(I32 halves, I32 weights, I32 inputs) {
-    I32 products;
-    asm("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0" : "+x"(halves), "=&x"(products) : "x"(weights), "x"(inputs));
-    return halves;
-  }
+  OCTAVO_ACCUMULATE("vpmaddubsw", "vpaddw")
   static OCTAVO_INLINE I32 widen(I32 halves, I32 factors) {
     return I32(_mm256_madd_epi16(__m256i(halves), __m256i(factors)));
   }
 };
 
 #endif
-
-struct Int16Dot : DotOf<int16_t, int16_t, I32> {
-  static OCTAVO_INLINE I32 add(I32 sum, I32 weights, I32 inputs) { return add_pairs(sum, weights, inputs); }
-};
 
 using Bf16Dot = Bf16AsFloatDot;
 
