@@ -13,8 +13,8 @@ from statistics import median
 from typing import Any
 
 from benchmarks.harness import Prose, Server, make_parser, print_table, serve
-from octavo.api.lineup import line_up
-from octavo.api.survey import survey
+from octavo.api.server.lineup import line_up
+from octavo.api.server.survey import survey
 from octavo.cli.command import own_settings
 from octavo.cli.serve import SERVE
 from octavo.core.errors import OctavoError, raise_all

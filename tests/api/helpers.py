@@ -9,7 +9,7 @@ from unittest import mock
 import httpx
 import openai
 
-from octavo.api.server import Server
+from octavo.api.server.single import Server
 from octavo.core.server_settings import ServerSettings
 from octavo.core.settings import EngineSettings
 from octavo.executors import open_executor

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import octavo
-from octavo.api.openai.logprobs import LogprobWriter
+from octavo.api.dialects.openai.logprobs import LogprobWriter
 from octavo.core.events import TokenLogprobs
 from octavo.text.tokenizer import Tokenizer
 from tests.api.helpers import serving, user
@@ -174,6 +174,8 @@ def test_a_final_assistant_message_is_continued_and_echoed(server):
 
 def test_the_model_is_listed_under_both_names_with_its_precision(server, tiny_llama):
     cards = server.openai.models.list().data
+    assert [server.openai.models.retrieve(card.id) for card in cards] == cards
+    assert server.http.get("/v1/models/some/other").json()["error"]["param"] == "model"
     assert [card.id for card in cards] == [str(tiny_llama), MODEL]
     assert cards[0].max_model_len == CONTEXT
     assert "float32" in cards[0].precision

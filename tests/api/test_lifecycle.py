@@ -16,8 +16,8 @@ from urllib.parse import urlsplit
 import httpx
 import pytest
 
-from octavo.api import listener
-from octavo.api.server import Server
+from octavo.api.server.single import Server
+from octavo.api.web import listener
 from octavo.core.errors import InvalidRequestError, StartupError
 from octavo.core.server_settings import ServerSettings
 from octavo.core.settings import EngineSettings

@@ -11,7 +11,7 @@ import httpx
 import pytest
 
 from octavo import LLM
-from octavo.api.listener import listen_at
+from octavo.api.web.listener import listen_at
 from octavo.cli import main
 from octavo.core.errors import StartupError
 from tests.api.helpers import serving, user

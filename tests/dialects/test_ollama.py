@@ -7,9 +7,9 @@ import numpy as np
 import ollama
 import pytest
 
-from octavo.api.catalog import Entry
-from octavo.api.ollama.messages import read_messages
-from octavo.api.ollama.options import seconds_of
+from octavo.api.dialects.ollama.messages import read_messages
+from octavo.api.dialects.ollama.options import seconds_of
+from octavo.api.serving.catalog import Entry
 from octavo.core.errors import InvalidRequestError
 from tests.api.helpers import eventually, serving, user
 from tests.dialects.speakers import OLLAMA, chatml

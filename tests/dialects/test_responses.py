@@ -5,8 +5,8 @@ import openai
 import pytest
 from pydantic import BaseModel
 
-from octavo.api.errors import HttpError
-from octavo.api.responses.store import MAX_AGE, ResponseStore, Stored
+from octavo.api.dialects.responses.store import MAX_AGE, ResponseStore, Stored
+from octavo.api.web.errors import HttpError
 from tests.api.helpers import serving, user
 from tests.dialects.speakers import RESPONSES, sse
 from tests.gateway.helpers import tenants_file

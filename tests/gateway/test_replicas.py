@@ -12,10 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from octavo.api.dialect import Generating
 from octavo.api.dialects import DIALECTS
-from octavo.api.lengths import LENGTH_FIELDS
 from octavo.api.relay.sketch import sketch_of
+from octavo.api.web.dialect import Generating
 from octavo.gateway.replica import Replica
 from octavo.gateway.routing import Router, Target, prefix_of
 from octavo.gateway.tenants import Tenant
@@ -72,7 +71,8 @@ def test_a_cap_reaches_it_in_the_field_that_the_route_reads(route, body, sent):
 
 def test_every_route_that_writes_has_a_field_for_its_length():
     endpoints = [each for dialect in DIALECTS for each in dialect.endpoints if isinstance(each, Generating)]
-    assert {each.path for each in endpoints if each.writes} == LENGTH_FIELDS.keys()
+    silent = {each.path.rpartition("/")[2] for each in endpoints if not each.lengths.names}
+    assert silent == {"embeddings", "embed", "score", "rerank"}
 
 
 def test_events_after_the_usage_are_not_counted_as_tokens():
@@ -198,6 +198,8 @@ def test_a_model_goes_to_the_replicas_that_have_it(tiny_llama):
     with Foreign() as other, serving(tiny_llama, served_model_name=("tiny",)) as ours, gateway(other, ours) as front:
         assert [each["kind"] for each in front.replicas()] == ["other", "octavo"]
         assert {card.id for card in front.openai.models.list()} == {"other", "tiny"}
+        assert [front.openai.models.retrieve(name).id for name in ("other", "tiny")] == ["other", "tiny"]
+        assert front.http.get("/v1/models/neither").status_code == 404
         for _ in range(3):
             assert front.answer(**BODY, model="tiny")["model"] == "tiny" and "model" not in front.answer(
                 **BODY, model="other"

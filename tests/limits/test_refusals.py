@@ -8,7 +8,7 @@ import aiohttp
 import pytest
 
 from benchmarks.limits_requests import HELLO, PAST_LIMITS
-from octavo.api import bodies
+from octavo.api.web import bodies
 from octavo.gateway.replica import Replica
 from tests.api.helpers import PATIENCE, eventually, serving
 from tests.gateway.helpers import gateway

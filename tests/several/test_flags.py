@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from octavo.api.lineup import line_up
+from octavo.api.server.lineup import line_up
 from octavo.cli import main
 from octavo.cli.command import own_settings
 from octavo.cli.serve import SERVE

@@ -18,9 +18,9 @@ from urllib.parse import urlsplit
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from octavo.api.lineup import line_up
-from octavo.api.several import SharedServer
-from octavo.api.survey import survey
+from octavo.api.server.lineup import line_up
+from octavo.api.server.several import SharedServer
+from octavo.api.server.survey import survey
 from octavo.core.errors import StartupError
 from octavo.core.server_settings import ServerSettings
 from octavo.core.settings import EngineSettings

@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-from octavo.api.residency import Residency, Resident
+from octavo.api.serving.residency import Residency, Resident
 from octavo.core.errors import EngineError, StartupError
 from octavo.engine.allotment import Claim, allot
 from octavo.engine.timeshare import Timeshare

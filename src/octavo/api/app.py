@@ -10,13 +10,13 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from octavo.api import absent, openapi, operations
-from octavo.api.auth import Guard, roles_for
-from octavo.api.dialect import JSON, Dialect, Endpoint, Plain
-from octavo.api.dialects import DIALECTS
-from octavo.api.errors import ERROR_KINDS, answer_error, openai_error
-from octavo.api.front import Front
-from octavo.api.traffic import HttpMetrics, Traffic
+from octavo.api.dialects import DIALECTS, absent
+from octavo.api.web import openapi, operations
+from octavo.api.web.auth import Guard, roles_for
+from octavo.api.web.dialect import JSON, Dialect, Endpoint, Plain
+from octavo.api.web.errors import ERROR_KINDS, answer_error, openai_error
+from octavo.api.web.front import Front
+from octavo.api.web.traffic import HttpMetrics, Traffic
 from octavo.observe.metrics import Metrics
 
 

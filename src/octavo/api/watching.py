@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from octavo.api.dashboard.engines import OwnEngines, ReplicaEngines
 from octavo.api.dashboard.routes import dashboard_endpoints
 from octavo.api.dashboard.sampler import Sampler
-from octavo.api.dialect import Plain
-from octavo.api.service import Service
+from octavo.api.serving.service import Service
+from octavo.api.web.dialect import Plain
 from octavo.core.errors import StartupError
 from octavo.gateway.request_log import RequestLog
 

@@ -13,7 +13,7 @@ from octavo.core.server_settings import ServerSettings
 from octavo.core.settings import EngineSettings, flag_of, setting
 
 if TYPE_CHECKING:
-    from octavo.api.lineup import Listed
+    from octavo.api.server.lineup import Listed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +22,7 @@ class ServeSettings:
 
 
 def run(given: Given) -> None:
-    from octavo.api.lineup import line_up
+    from octavo.api.server.lineup import line_up
 
     engine, server, listing = given[EngineSettings], given[ServerSettings], given[ModelListSettings]
     models = own_settings(listing.models, SERVE.flags, []) if listing.models else []  # `read` has told of problems
@@ -32,7 +32,7 @@ def run(given: Given) -> None:
         line_up(engine, server, models)  # refuses a bad list once, before any replica starts
         serve_replicas(given.settings)
     elif engine.node_rank:
-        from octavo.api.server import within_budget
+        from octavo.api.server.single import within_budget
         from octavo.executors import follow
 
         follow(within_budget(line_up(engine, server, models or [{}])[0].engine, listing.memory_budget))
@@ -43,7 +43,7 @@ def run(given: Given) -> None:
 
 
 def _dry_run(given: Given, models: list[dict[str, Any]]) -> None:
-    from octavo.api.lineup import line_up
+    from octavo.api.server.lineup import line_up
 
     try:
         lineup = line_up(given[EngineSettings], given[ServerSettings], models or [{}])
@@ -56,9 +56,9 @@ def _dry_run(given: Given, models: list[dict[str, Any]]) -> None:
 
 
 def _try_one(given: Given, engine: EngineSettings, server: ServerSettings) -> None:
-    from octavo.api.edge import tls_context
-    from octavo.api.openai.adapters import load_modules
-    from octavo.api.server import resolve, within_budget
+    from octavo.api.dialects.openai.adapters import load_modules
+    from octavo.api.server.single import resolve, within_budget
+    from octavo.api.web.edge import tls_context
     from octavo.engine.preflight import preflight
 
     report = preflight(engine)
@@ -76,10 +76,10 @@ def _try_one(given: Given, engine: EngineSettings, server: ServerSettings) -> No
 
 
 def _try_several(given: Given, lineup: "list[Listed]") -> None:
-    from octavo.api.edge import tls_context
-    from octavo.api.host import with_defaults
-    from octavo.api.server import check_lora_dir
-    from octavo.api.survey import survey
+    from octavo.api.server.single import check_lora_dir
+    from octavo.api.server.survey import survey
+    from octavo.api.web.edge import tls_context
+    from octavo.api.web.host import with_defaults
 
     server, problems = with_defaults(given[ServerSettings]), [*given.problems]
     _print_settings(given, given[EngineSettings], server)

@@ -8,9 +8,9 @@ from typing import Any
 import aiohttp
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from octavo.api.auth import ADAPTER_PATHS
-from octavo.api.bodies import parse_object
-from octavo.api.traffic import route_path
+from octavo.api.web.auth import ADAPTER_PATHS
+from octavo.api.web.bodies import parse_object
+from octavo.api.web.traffic import route_path
 from octavo.gateway.replica import UNREACHABLE, Replica, cause_of
 
 logger = logging.getLogger(__name__)

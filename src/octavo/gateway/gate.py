@@ -7,13 +7,14 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, fields
+from typing import Any
 
 from octavo.core.errors import InvalidRequestError
 from octavo.core.server_settings import FrontSettings, QueueLimits
 from octavo.gateway.budgets import Balance, Budgets, Charge, Usage, has_budget, limit_headers, refusal_for
-from octavo.gateway.pools import Turn, pool_for, read_pools
+from octavo.gateway.pools import Pool, Turn, pool_for, read_pools
 from octavo.gateway.refusal import REJECTIONS, Refusal, expired, overloaded, too_late
-from octavo.gateway.tenants import Tenants
+from octavo.gateway.tenants import Tenant, Tenants
 from octavo.gateway.ticket import Demand, Ticket
 
 logger = logging.getLogger(__name__)
@@ -88,15 +89,28 @@ class Gate:
             cause = f"the queue is full ({most_tokens} prompt tokens; see --max-num-queued-tokens)"
             raise overloaded("max_num_queued_tokens", cause)
 
+    async def require_budget(self, ticket: Ticket, demand: Demand) -> None:
+        """Takes what `admit` would reserve, and gives it back."""
+        if has_budget(tenant := ticket.tenant):
+            tokens = demand.prompt_tokens + _first_reserve(tenant, demand)
+            await self._charge_first(ticket, tokens)
+            await self.budgets.charge(tenant, Charge(ticket.id, -tokens, -1, -1, forced=True))
+
+    async def hold(self, ticket: Ticket, demand: Demand, needed: asyncio.Future[Any]) -> None:
+        """Wait for something that must come before `admit`. That counts as time and room in the queue."""
+        self.require_room(demand.choices)
+        self._place(ticket, demand)
+        ticket.check()
+        self.load += demand.choices
+        try:
+            await _wait(ticket, needed)
+        finally:
+            self.load -= demand.choices
+            ticket.detach()
+
     async def admit(self, ticket: Ticket, demand: Demand) -> None:
         """Take room in the queue, the budget and a pool, and wait for the request's turn there."""
-        held, tenant, limits = self.tickets[ticket], ticket.tenant, self.limits
-        expected = min(demand.max_tokens, 1 << 30) if demand.max_tokens is not None else 1 << 30
-        if demand.open_ended:
-            expected = min(expected, round(self._usual_lengths.get(tenant.name, _FIRST_GUESS)))
-        pool = ticket.pool = pool_for(self.pools, demand.longest_prompt, expected)
-        ticket.demand, ticket.prompt_tokens = demand, demand.prompt_tokens
-        ticket.expected_tokens = expected * demand.choices
+        held, tenant, pool = self.tickets[ticket], ticket.tenant, self._place(ticket, demand)
         self.require_room(demand.choices, demand.prompt_tokens)
         pool.require_room()
         held.choices, held.queued_tokens = demand.choices, demand.prompt_tokens
@@ -104,11 +118,6 @@ class Gate:
         self.queued_tokens += held.queued_tokens
         if has_budget(tenant):
             await self._reserve(ticket, held, demand)
-
-        if patience := limits.queue_timeout if pool.settings.queue_timeout is None else pool.settings.queue_timeout:
-            ticket.start_by = min(ticket.start_by, ticket.arrival + patience)
-        if limits.target_ttft_ms:
-            ticket.first_token_by = min(ticket.first_token_by, ticket.arrival + limits.target_ttft_ms / 1000)
         ticket.check()
         held.turn, held.in_pool = pool.enter(tenant, demand.prompt_tokens + ticket.expected_tokens), True
         if held.turn:
@@ -165,17 +174,32 @@ class Gate:
             if self.on_idle and not self.tickets:
                 self.on_idle()
 
-    async def _reserve(self, ticket: Ticket, held: _Held, demand: Demand) -> None:
-        tenant, output = ticket.tenant, (demand.max_tokens or 0) * demand.choices
-        budget = tenant.tokens_per_minute
-        if budget and demand.open_ended and demand.max_tokens != 0:
-            modest = max(demand.choices, min(FIRST_RESERVE * demand.choices, budget - demand.prompt_tokens))
-            if not 0 < output <= modest:
-                output = ticket.allowance = modest
-        tokens = demand.prompt_tokens + output
-        balance = await self.budgets.charge(tenant, Charge(ticket.id, tokens, 1, 1))
+    def _place(self, ticket: Ticket, demand: Demand) -> Pool:
+        """Give a ticket its pool, and the deadlines that follow from that."""
+        expected, limits = min(demand.max_tokens, 1 << 30) if demand.max_tokens is not None else 1 << 30, self.limits
+        if demand.open_ended:
+            expected = min(expected, round(self._usual_lengths.get(ticket.tenant.name, _FIRST_GUESS)))
+        pool = ticket.pool = pool_for(self.pools, demand.longest_prompt, expected)
+        ticket.demand, ticket.prompt_tokens = demand, demand.prompt_tokens
+        ticket.expected_tokens = expected * demand.choices
+        if patience := limits.queue_timeout if pool.settings.queue_timeout is None else pool.settings.queue_timeout:
+            ticket.start_by = min(ticket.start_by, ticket.arrival + patience)
+        if limits.target_ttft_ms:
+            ticket.first_token_by = min(ticket.first_token_by, ticket.arrival + limits.target_ttft_ms / 1000)
+        return pool
+
+    async def _charge_first(self, ticket: Ticket, tokens: int) -> Balance:
+        balance = await self.budgets.charge(ticket.tenant, Charge(ticket.id, tokens, 1, 1))
         if balance.short:
-            raise refusal_for(tenant, tokens, balance)
+            raise refusal_for(ticket.tenant, tokens, balance)
+        return balance
+
+    async def _reserve(self, ticket: Ticket, held: _Held, demand: Demand) -> None:
+        tenant, output = ticket.tenant, _first_reserve(ticket.tenant, demand)
+        if output != (demand.max_tokens or 0) * demand.choices:
+            ticket.allowance = output
+        tokens = demand.prompt_tokens + output
+        balance = await self._charge_first(ticket, tokens)
         held.reserved = tokens
         ticket.headers |= limit_headers(tenant, balance)
         if self.budgets.shared is False:
@@ -222,6 +246,15 @@ class Gate:
             await self.tenants.refresh()
 
 
+def _first_reserve(tenant: Tenant, demand: Demand) -> int:
+    """Of output. For a request that names no length it is modest, and is topped up as the answer grows."""
+    output, budget = (demand.max_tokens or 0) * demand.choices, tenant.tokens_per_minute
+    if not budget or not demand.open_ended or demand.max_tokens == 0:
+        return output
+    modest = max(demand.choices, min(FIRST_RESERVE * demand.choices, budget - demand.prompt_tokens))
+    return min(output or modest, modest)
+
+
 def _tell(listeners: list[Callable[[Ticket], None]], ticket: Ticket) -> None:
     for listener in listeners:
         try:
@@ -230,7 +263,7 @@ def _tell(listeners: list[Callable[[Ticket], None]], ticket: Ticket) -> None:
             logger.exception("A listener for requests has failed")
 
 
-async def _wait(ticket: Ticket, turn: Turn) -> None:
+async def _wait(ticket: Ticket, turn: asyncio.Future[Any]) -> None:
     deadline = min(ticket.start_by, ticket.first_token_by)
     ticket.on_interrupt = turn.cancel
     await asyncio.wait([turn], timeout=None if deadline == math.inf else max(0, deadline - time.monotonic()))

@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import io
 import logging
 import math
 import re
@@ -24,6 +25,7 @@ UNREACHABLE = (aiohttp.ClientError, asyncio.TimeoutError, OSError)
 
 _CHECK_SECONDS, _STALL_SECONDS = 3.0, 0.5
 _CONNECT = aiohttp.ClientTimeout(sock_connect=3)
+_LARGEST_WRITE = 1 << 20
 _MOST_CONNECTS = 4  # for one request, while the replica passes its checks
 _IDLE_SECONDS = 4  # uvicorn, under octavo and vLLM alike, closes an idle connection after 5
 _SILENCES_TO_EJECT, _SILENCES_TO_ABANDON = 2, 3
@@ -105,6 +107,8 @@ class Replica(Target):
         base = "http://localhost" if self.url.startswith("unix:") else self.url
         if self.hostname and base.startswith("https"):
             options["server_hostname"] = self.hostname
+        if len(options.get("data") or b"") > _LARGEST_WRITE:
+            options["data"] = io.BytesIO(options["data"])  # sent in pieces, between which other streams go on
         return await self._connections().request(method, base + path, headers=headers, allow_redirects=False, **options)
 
     async def fetch(self, path: str) -> tuple[aiohttp.ClientResponse, bytes]:

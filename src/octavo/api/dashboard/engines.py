@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING, Any
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-from octavo.api.catalog import Entry
-from octavo.api.front import Front
-from octavo.api.residency import Resident
-from octavo.api.service import Service
+from octavo.api.serving.catalog import Entry
+from octavo.api.serving.residency import Resident
+from octavo.api.serving.service import Service
+from octavo.api.web.front import Front
 from octavo.backends.cpu.platform import usable_memory
 from octavo.core.errors import EngineError
 from octavo.gateway.metrics import gauge

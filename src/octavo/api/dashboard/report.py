@@ -13,8 +13,8 @@ from octavo.api.dashboard.engines import Engines, target_first_token
 from octavo.api.dashboard.history import TICK_SECONDS, Table, Values
 from octavo.api.dashboard.sampler import ENDINGS, Sampler
 from octavo.api.dashboard.verdict import Situation, judge
-from octavo.api.errors import FORESEEN
-from octavo.api.front import Front
+from octavo.api.web.errors import FORESEEN
+from octavo.api.web.front import Front
 from octavo.gateway.budgets import Usage
 from octavo.gateway.gate import Gate
 from octavo.gateway.refusal import REJECTIONS

@@ -10,9 +10,9 @@ from starlette.responses import Response
 from octavo.api.dashboard.engines import Engines
 from octavo.api.dashboard.report import LONGEST_WINDOW, report
 from octavo.api.dashboard.sampler import Sampler
-from octavo.api.dialect import JSON, Plain
-from octavo.api.errors import HttpError
-from octavo.api.front import Front
+from octavo.api.web.dialect import JSON, Plain
+from octavo.api.web.errors import HttpError
+from octavo.api.web.front import Front
 
 _TYPES = {"js": "text/javascript", "css": "text/css", "svg": "image/svg+xml", "html": "text/html"}
 _HEADERS = {

@@ -11,10 +11,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Scope
 
-from octavo.api.dialect import JSON, Dialect
-from octavo.api.errors import HttpError
-from octavo.api.passage import Stream
 from octavo.api.relay.front import Relay
+from octavo.api.web.dialect import JSON, Dialect, Generating
+from octavo.api.web.errors import HttpError
+from octavo.api.web.passage import Stream
 from octavo.gateway import wire
 from octavo.gateway.replica import Replica
 from octavo.gateway.ticket import Ticket
@@ -46,6 +46,7 @@ class Elsewhere(Exception):
 class Errand:
     relay: Relay
     dialect: Dialect
+    endpoint: Generating
     request: Request
     ticket: Ticket
     body: bytes

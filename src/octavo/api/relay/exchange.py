@@ -6,16 +6,16 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from octavo.api.bodies import BYTES_ON_THE_LOOP, read_body, read_fields
-from octavo.api.dialect import JSON, Dialect, Generating
-from octavo.api.errors import FORESEEN, HttpError
-from octavo.api.lengths import CAP_HEADER, cap_length
-from octavo.api.passage import Stream, note_failure, passage, watch_for_disconnect
 from octavo.api.relay import foreign, native
 from octavo.api.relay.errand import Elsewhere, Errand, ReplicaError
 from octavo.api.relay.front import Relay, no_replica
 from octavo.api.relay.sketch import Sketch, sketch_of
 from octavo.api.relay.suitable import author_of, suitable
+from octavo.api.web.bodies import BYTES_ON_THE_LOOP, read_body, read_fields
+from octavo.api.web.dialect import JSON, Dialect, Generating
+from octavo.api.web.errors import FORESEEN, HttpError
+from octavo.api.web.lengths import CAP_HEADER
+from octavo.api.web.passage import Stream, note_failure, passage, watch_for_disconnect
 from octavo.gateway.replica import UNREACHABLE, Replica, cause_of
 
 MAX_ATTEMPTS = 4  # in a row that bring no token. A request that kills replicas must not get to try them all
@@ -29,13 +29,14 @@ async def generate(
         body = await read_body(request, relay.settings.max_body_bytes, dialect.needs_json_type)
         fields = ticket.fields = await read_fields(body)
         ticket.model = str(fields["model"])[:200] if "model" in fields else None
-        if (cap := relay.gate.cap_for(ticket)) and cap_length(fields, ticket.route, cap):
+        if (cap := relay.gate.cap_for(ticket)) and endpoint.lengths.cap(fields, cap):
             ticket.headers[CAP_HEADER] = str(cap)
         arguments = (fields, endpoint, ticket.tenant, cap)
         large = len(body) > BYTES_ON_THE_LOOP
         sketch = await asyncio.to_thread(sketch_of, *arguments) if large else sketch_of(*arguments)
         stream = Stream(scope, send, ticket, dialect.stream_type)
-        errand, watcher = Errand(relay, dialect, request, ticket, body, stream), watch_for_disconnect(receive, ticket)
+        errand = Errand(relay, dialect, endpoint, request, ticket, body, stream)
+        watcher = watch_for_disconnect(receive, ticket)
         try:
             if sketch.streaming:
                 stream.keep_alive(relay.settings.sse_keep_alive_interval, dialect.keep_alive)

@@ -8,8 +8,8 @@ from typing import Any
 
 import aiohttp
 
-from octavo.api.lengths import CAP_HEADER, LENGTH_FIELDS, asked_length, whole_number, with_length
 from octavo.api.relay.errand import Errand, forward, refusal_in, terms_for
+from octavo.api.web.lengths import CAP_HEADER, whole_number
 from octavo.gateway.refusal import Refusal
 from octavo.gateway.replica import Replica
 from octavo.gateway.ticket import Ticket
@@ -44,13 +44,13 @@ async def attempt(errand: Errand, replica: Replica) -> bytes:
 def _changes(errand: Errand, replica: Replica) -> dict[str, Any]:
     """The fields that carry the gateway's terms, as far as OpenAI's and vLLM's can."""
     ticket, gate = errand.ticket, errand.relay.gate
-    fields, route = ticket.fields, ticket.route
+    fields, route, lengths = ticket.fields, ticket.route, errand.endpoint.lengths
     changes = dict(fields) if CAP_HEADER in ticket.headers else {}
     cap, card = gate.cap_for(ticket), replica.models.get(str(fields.get("model")), {})
-    unbounded = route in LENGTH_FIELDS and asked_length(fields, route) is None
+    unbounded = errand.endpoint.writes and lengths.asked(fields) is None
     if cap and unbounded and cap < (whole_number(card.get("max_model_len")) or cap + 1):
         length = min(cap, _COMPLETION_TOKENS) if route == _COMPLETIONS else cap
-        changes |= with_length(fields, route, length)
+        changes |= lengths.asking_for(fields, length)
         if length == cap:
             ticket.headers[CAP_HEADER] = str(cap)
     if gate.tenants.from_file and route in (_CHAT, _COMPLETIONS, _RESPONSES):

@@ -7,7 +7,7 @@ from typing import Any
 
 from prometheus_client.core import Metric
 
-from octavo.api.front import Front
+from octavo.api.web.front import Front
 from octavo.core.errors import EngineError, StartupError
 from octavo.core.server_settings import GatewaySettings
 from octavo.gateway.fleet import Fleet

@@ -8,8 +8,8 @@ from functools import partial
 import aiohttp
 import msgspec
 
-from octavo.api.lengths import CAP_HEADER
 from octavo.api.relay.errand import Elsewhere, Errand, forward, refusal_in, terms_for
+from octavo.api.web.lengths import CAP_HEADER
 from octavo.gateway import wire
 from octavo.gateway.refusal import Refusal
 from octavo.gateway.replica import UNREACHABLE, Replica

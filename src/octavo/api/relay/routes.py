@@ -7,15 +7,16 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from octavo.api.auth import ADAPTER_PATHS
-from octavo.api.bodies import read_body, read_fields
-from octavo.api.dialect import JSON, Dialect, Endpoint, Generating
-from octavo.api.errors import HttpError, ascii_json
-from octavo.api.passage import ticket_for
+from octavo.api.dialects.openai.models import card_named
 from octavo.api.relay.errand import Elsewhere, ReplicaError, forward, refusal_in, returned_headers, terms_for
 from octavo.api.relay.exchange import MAX_ATTEMPTS, generate
 from octavo.api.relay.front import Relay, no_replica
 from octavo.api.relay.suitable import author_of, suitable
+from octavo.api.web.auth import ADAPTER_PATHS
+from octavo.api.web.bodies import read_body, read_fields
+from octavo.api.web.dialect import JSON, Dialect, Endpoint, Generating
+from octavo.api.web.errors import HttpError, ascii_json
+from octavo.api.web.passage import ticket_for
 from octavo.gateway.replica import UNREACHABLE, Replica
 from octavo.gateway.ticket import Ticket
 
@@ -29,16 +30,20 @@ def relayed_app(relay: Relay, dialect: Dialect, endpoint: Endpoint) -> ASGIApp:
 
     async def answer(scope: Scope, receive: Receive, send: Send) -> None:
         await relay.check_serving()
-        response = _models(relay) if endpoint.path == "/v1/models" else await _pass_on(relay, dialect, scope, receive)
+        if endpoint.path.startswith("/v1/models"):
+            response = _models(relay, scope["path_params"].get("id"))
+        else:
+            response = await _pass_on(relay, dialect, scope, receive)
         await response(scope, receive, send)
 
     return answer
 
 
-def _models(relay: Relay) -> Response:
+def _models(relay: Relay, name: str | None) -> Response:
     ready = [replica for replica in relay.fleet.serving(None, None) if replica.takes_requests]
-    cards = {name: card for replica in ready for name, card in replica.models.items()}
-    return Response(ascii_json({"object": "list", "data": list(cards.values())}), media_type=JSON)
+    cards = list({name: card for replica in ready for name, card in replica.models.items()}.values())
+    content = {"object": "list", "data": cards} if name is None else card_named(name, cards)
+    return Response(ascii_json(content), media_type=JSON)
 
 
 async def _pass_on(relay: Relay, dialect: Dialect, scope: Scope, receive: Receive) -> Response:

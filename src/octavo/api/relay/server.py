@@ -6,11 +6,11 @@ from functools import partial
 from starlette.types import ASGIApp
 
 from octavo.api.app import create_app
-from octavo.api.host import Host, with_defaults
-from octavo.api.listener import allow_many_connections
 from octavo.api.relay.front import Relay
 from octavo.api.relay.routes import relayed_app
 from octavo.api.watching import watch
+from octavo.api.web.host import Host, with_defaults
+from octavo.api.web.process import tune_process
 from octavo.core.server_settings import GatewaySettings
 
 logger = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ class Gateway(Host):
         settings = with_defaults(settings)
         self.relay = front(settings)
         self.fleet = self.relay.fleet
-        allow_many_connections()
+        tune_process()
         super().__init__(settings)
 
     def _build(self) -> tuple[Relay, ASGIApp]:

@@ -6,10 +6,10 @@ from array import array
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import msgspec
 from xxhash import xxh3_64_hexdigest
 
-from octavo.api.dialect import Generating
-from octavo.api.lengths import asked_choices, asked_length
+from octavo.api.web.dialect import Generating
 from octavo.gateway.routing import BYTES_PER_TOKEN, Prefix, prefix_of
 from octavo.gateway.tenants import Tenant
 from octavo.gateway.ticket import Demand
@@ -32,9 +32,9 @@ def sketch_of(fields: dict[str, Any], endpoint: Generating, tenant: Tenant, cap:
     prompts = [list(_pieces(each)) for name in _PROMPTS if name in fields for each in _prompts(fields[name])] or [[]]
     shared_size = sum(map(len, shared))
     sizes = [-(-(shared_size + sum(map(len, prompt))) // BYTES_PER_TOKEN) for prompt in prompts]
-    asked = asked_length(fields, endpoint.path)
+    asked = endpoint.lengths.asked(fields)
     length = 0 if not endpoint.writes else cap if asked is None else asked
-    choices = len(prompts) * asked_choices(fields, endpoint.path)
+    choices = len(prompts) * endpoint.lengths.asked_choices(fields)
     namespace = tenant.namespace(f"{fields.get('model')} {fields.get('cache_salt')}")
     prefix = prefix_of(namespace, shared + prompts[0]) if endpoint.writes else []
     streaming = bool(fields.get("stream", endpoint.streams))
@@ -55,8 +55,16 @@ def _pieces(given: Any) -> Iterator[bytes]:
             yield bytes(BYTES_PER_TOKEN * len(given))
         return
     for item in given if isinstance(given, list) else [given]:
-        piece = (item if isinstance(item, str) else json.dumps(item, ensure_ascii=False)).encode(errors="replace")
+        piece = item.encode(errors="replace") if isinstance(item, str) else _json(item)
         yield piece if isinstance(item, str) or b";base64," not in piece else _MEDIA.sub(_stand_in, piece)
+
+
+def _json(item: Any) -> bytes:
+    """Both hold the GIL, and the second for ten times as long."""
+    try:
+        return msgspec.json.encode(item)
+    except (UnicodeEncodeError, OverflowError):
+        return json.dumps(item).encode()
 
 
 def _stand_in(media: re.Match[bytes]) -> bytes:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from typing import Protocol
 
-from octavo.api.local import LocalApi
+from octavo.api.server.local import LocalApi
 from octavo.cli.batch.lines import Line, read_lines, request_of
 from octavo.cli.batch.results import Results
 from octavo.cli.command import Given

@@ -62,13 +62,15 @@ def _check_size(characters: int, param: str) -> None:
 
 
 def _check_nesting(value: Any, param: str) -> None:
+    """Also refuses what is plainly too large, since writing it out would hold the GIL."""
     level, seen = [value], 0
     for _ in range(MAX_NESTING + 1):
+        seen += sum(len(node) for node in level if isinstance(node, str))
         containers = [node for node in level if isinstance(node, dict | list | tuple)]
-        if not containers:
-            return
         seen += sum(map(len, containers))
         _check_size(seen, param)
+        if not containers:
+            return
         level = [child for node in containers for child in (node.values() if isinstance(node, dict) else node)]
     raise _too_deep(param)
 

@@ -1,0 +1,29 @@
+"""Anthropic's Messages API."""
+
+from octavo.api.dialects.anthropic import messages
+from octavo.api.dialects.anthropic.reply import broken_stream, error_shape
+from octavo.api.web.dialect import JSON, Asking, Dialect, Generating
+from octavo.api.web.lengths import Lengths
+
+DIALECT = Dialect(
+    endpoints=(
+        Generating(
+            path="/v1/messages",
+            summary="Answer a conversation, in Anthropic's dialect",
+            body=messages.MessagesBody,
+            answers={JSON: dict, "text/event-stream": dict},
+            prepare=messages.prepare,
+            lengths=Lengths(("max_tokens",)),
+        ),
+        Asking(
+            path="/v1/messages/count_tokens",
+            summary="Count the tokens of a conversation",
+            body=messages.CountTokensBody,
+            answers={JSON: dict[str, int]},
+            answer=messages.count_tokens,
+        ),
+    ),
+    error=error_shape,
+    broken_stream=broken_stream,
+    slow_fields=("tools", "output_config.format", "output_format", "structured_outputs"),
+)

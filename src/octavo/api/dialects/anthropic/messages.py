@@ -1,0 +1,125 @@
+"""/v1/messages and /v1/messages/count_tokens."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from octavo.api.dialects.anthropic.blocks import read_messages, read_tool
+from octavo.api.dialects.anthropic.reply import MessageReply
+from octavo.api.dialects.common.conversation import (
+    Conversation,
+    Effort,
+    ToolChoice,
+    as_function,
+    ends_in_an_answer,
+    require_reasoning,
+    thinking_variables,
+    tool_use,
+)
+from octavo.api.dialects.common.fields import refuse_unless, renaming
+from octavo.api.dialects.common.sampling import ONLY_IN_CHAT, SamplingFields
+from octavo.api.serving.call import Call
+from octavo.api.web.bodies import require_countable
+from octavo.core.errors import InvalidRequestError
+
+_KEEP_ALL_THINKING = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = ONLY_IN_CHAT | {
+    **dict.fromkeys(("compaction", "container", "thread"), ()),
+    "context_management": ({}, {"edits": []}, _KEEP_ALL_THINKING),
+    "mcp_servers": ([],),
+    "resumption": ({"type": "disabled"},),
+}
+_NAMES = {
+    "stop": "stop_sequences",
+    "thinking_token_budget": "thinking.budget_tokens",
+    ".function.parameters": ".input_schema",
+    ".function": "",
+}
+
+
+class MessagesToolChoice(msgspec.Struct):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+    def in_chat(self) -> ToolChoice:
+        return as_function(name=self.name) if self.type == "tool" else "required" if self.type == "any" else self.type
+
+
+class MessagesThinking(msgspec.Struct):
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    display: Literal["summarized", "omitted"] | None = None
+
+
+class MessagesFormat(msgspec.Struct):
+    type: Literal["json_schema"]
+    schema: dict[str, Any]
+
+
+class MessagesOutput(msgspec.Struct):
+    effort: Effort | None = None
+    format: MessagesFormat | None = None
+    task_budget: Any = None
+
+
+class CountTokensBody(SamplingFields, kw_only=True):
+    messages: list[Any]
+    system: str | list[Any] | None = None
+    tools: list[Any] | None = None
+    tool_choice: MessagesToolChoice = msgspec.field(default_factory=MessagesToolChoice)
+    thinking: MessagesThinking | None = None
+    output_config: MessagesOutput = msgspec.field(default_factory=MessagesOutput)
+    output_format: MessagesFormat | None = None  # its older place
+    metadata: Any = None
+    max_tokens: int = 0
+    stop_sequences: list[str] | None = None
+
+    def conversation(self) -> Conversation:
+        refuse_unless(self.output_config.task_budget, (), "output_config.task_budget")
+        messages, choice = read_messages(self.system, self.messages), self.tool_choice
+        tools = [read_tool(tool, f"tools[{index}]") for index, tool in enumerate(self.tools or ())]
+        prefilled = ends_in_an_answer(messages)
+        enabled = self.thinking.type != "disabled" if self.thinking else None
+        return Conversation(
+            messages=messages,
+            tools=tools,
+            use=tool_use(tools, choice.in_chat(), not choice.disable_parallel_tool_use),
+            template_kwargs=thinking_variables(self.output_config.effort, enabled) | (self.chat_template_kwargs or {}),
+            add_generation_prompt=not prefilled,
+            continue_final_message=prefilled,
+        )
+
+
+class MessagesBody(CountTokensBody, kw_only=True):
+    max_tokens: int = msgspec.field()  # required here
+
+
+@renaming(_NAMES)
+def prepare(call: Call) -> MessageReply:
+    body = call.read(MessagesBody, _UNSUPPORTED)
+    thinking, wanted = body.thinking, body.output_config.format
+    if wanted and body.output_format:
+        raise InvalidRequestError("output_format gives the output a second format: send only one", "output_format")
+    wanted = wanted or body.output_format
+    budget = thinking.budget_tokens if thinking and thinking.type == "enabled" else None
+    params = body.sampling_params(
+        call.intake,
+        {"json": wanted.schema} if wanted else {},
+        max_tokens=body.max_tokens,
+        stop=body.stop_sequences,
+        thinking_token_budget=budget,
+    )
+    if thinking and thinking.type == "enabled":
+        require_reasoning(call, "thinking")
+    param = "output_format" if body.output_format else "output_config.format" if wanted else "structured_outputs"
+    choice, plan = body.conversation().answer(call, params, param, **body.terms())
+    hidden = bool(thinking and thinking.display == "omitted")
+    return MessageReply(call, choice, plan, streaming=body.stream, hide_thinking=hidden, asked=body.max_tokens)
+
+
+@renaming(_NAMES)
+def count_tokens(call: Call) -> dict[str, int]:
+    require_countable(call.size)
+    conversation = call.read(CountTokensBody, _UNSUPPORTED).conversation()
+    return {"input_tokens": len(conversation.prompt(call.intake.long_prompts).token_ids)}

@@ -1,0 +1,122 @@
+"""/api/chat and /api/generate."""
+
+from typing import Any, Literal
+
+from octavo.api.dialects.common.conversation import (
+    Conversation,
+    Effort,
+    choices_for,
+    ends_in_an_answer,
+    require_reasoning,
+    thinking_variables,
+    tool_use,
+)
+from octavo.api.dialects.common.fields import renaming
+from octavo.api.dialects.ollama.messages import read_messages
+from octavo.api.dialects.ollama.options import OPTION_NAMES, OllamaBody
+from octavo.api.dialects.ollama.reply import ChatReply, GenerateReply
+from octavo.api.serving.call import Call
+from octavo.core.errors import InvalidRequestError
+from octavo.engine.constraints import StructuredOutputsParams
+from octavo.engine.intake import Intake
+from octavo.engine.sampling_params import SamplingParams
+from octavo.text.prompts import Prompt, require_token_ids
+from octavo.text.tokenizer import require_text
+
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("suffix", "template"), ("",)),
+    **dict.fromkeys(("images", "tools"), ([],)),
+    **dict.fromkeys(("width", "height", "steps"), (0,)),
+    **dict.fromkeys(("shift", "truncate"), (False,)),
+}
+
+
+class _Body(OllamaBody, kw_only=True):
+    stream: bool = True
+    format: Literal["", "json"] | dict[str, Any] = ""
+    think: bool | Effort | None = None
+    logprobs: bool = False
+    top_logprobs: int = 0
+
+    def sampling_params(self, intake: Intake) -> SamplingParams:
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidRequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+        wanted: dict[str, Any] = {"json": self.format} if isinstance(self.format, dict) else {"json_object": True}
+        return self.options.sampling_params(
+            intake,
+            structured_outputs=None if self.format == "" else StructuredOutputsParams(**wanted),
+            logprobs=intake.alternatives(self.top_logprobs, "top_logprobs") if self.logprobs else None,
+        )
+
+    def conversation(self, call: Call, messages: list[Any], tools: list[Any] | None = None) -> Conversation:
+        think = self.think
+        if think not in (None, False, "none"):
+            require_reasoning(call, "think")
+        variables = thinking_variables(think) if isinstance(think, str) else thinking_variables(enabled=think)
+        continued = ends_in_an_answer(messages)
+        return Conversation(
+            messages=messages,
+            tools=tools,
+            use=tool_use(tools),
+            template_kwargs=variables,
+            add_generation_prompt=not continued,
+            continue_final_message=continued,
+        )
+
+
+class OllamaChatBody(_Body, kw_only=True):
+    messages: list[Any] | None = None
+    tools: list[Any] | None = None
+
+
+class OllamaGenerateBody(_Body, kw_only=True):
+    prompt: str = ""
+    system: str = ""
+    context: list[int] | None = None
+    raw: bool = False
+
+
+@renaming(OPTION_NAMES)
+def chat(call: Call) -> ChatReply:
+    """With no messages, it only loads or unloads the model."""
+    body = call.read(OllamaChatBody, _UNSUPPORTED | {"prompt": ("",), "system": ("",)})
+    choice = plan = None
+    if body.messages:
+        params = body.sampling_params(call.intake)
+        choice, plan = body.conversation(call, read_messages(body.messages), body.tools).answer(call, params, "format")
+        body.options.narrow_penalties(choice)
+    return ChatReply(call, choice, plan, streaming=body.stream, kept=body.keep_model(call))
+
+
+@renaming(OPTION_NAMES | {"messages": "prompt"})
+def generate(call: Call) -> GenerateReply:
+    """With no prompt, it only loads or unloads the model."""
+    body, intake = call.read(OllamaGenerateBody, _UNSUPPORTED | {"messages": ([],)}), call.intake
+    if body.raw and (extra := next((name for name in ("system", "context", "think") if getattr(body, name)), None)):
+        raise InvalidRequestError(f"{extra} has no place in a raw prompt: leave it out, or set raw to false", extra)
+    choice = plan = None
+    if body.prompt:
+        params = body.sampling_params(intake)
+        if body.raw or not (intake.template or body.system or body.think):
+            prompt = _after_context(intake, body.context, intake.prompts.from_text(body.prompt))
+            (choice,) = choices_for(call, prompt, params, "format")
+        else:
+            messages = [{"role": "system", "content": require_text(body.system, "system")}] if body.system else []
+            messages.append({"role": "user", "content": require_text(body.prompt, "prompt")})
+            conversation = body.conversation(call, messages)
+            prompt = _after_context(intake, body.context, conversation.prompt(intake.prompts))
+            choice, plan = conversation.answer(call, params, "format", prompt)
+        body.options.narrow_penalties(choice)
+    reply = GenerateReply(call, choice, plan, streaming=body.stream, kept=body.keep_model(call))
+    reply.with_context = not body.raw
+    return reply
+
+
+def _after_context(intake: Intake, context: list[int] | None, prompt: Prompt) -> Prompt:
+    """`context` has the tokens of earlier turns, and so has the BOS, if the tokenizer writes one."""
+    if not context:
+        return prompt
+    ids, tokenizer = prompt.token_ids, intake.tokenizer
+    skip = [ids[0]] == [tokenizer.bos_token_id] == tokenizer.encode("")[:1]
+    joined = intake.prompts.from_ids(require_token_ids(context, intake.vocabulary, "context") + ids[skip:])
+    return Prompt(joined.token_ids, prompt.text)

@@ -1,0 +1,27 @@
+"""OpenAI's Responses API."""
+
+from octavo.api.dialects.responses import routes
+from octavo.api.dialects.responses.reply import broken_stream
+from octavo.api.dialects.responses.schema import ResponsesBody
+from octavo.api.web.dialect import JSON, Dialect, Generating, Plain
+from octavo.api.web.errors import openai_error
+from octavo.api.web.lengths import Lengths
+
+DIALECT = Dialect(
+    endpoints=(
+        Generating(
+            path="/v1/responses",
+            summary="Answer a conversation, or continue a stored one",
+            body=ResponsesBody,
+            answers={JSON: dict, "text/event-stream": dict},
+            prepare=routes.prepare,
+            lengths=Lengths(("max_output_tokens",)),
+        ),
+        Plain(path="/v1/responses/{id}", summary="Fetch a stored response", handle=routes.fetch),
+        Plain(path="/v1/responses/{id}", summary="Forget a stored response", methods=("DELETE",), handle=routes.forget),
+    ),
+    error=openai_error,
+    broken_stream=broken_stream,
+    spoken_by_others=True,
+    slow_fields=("tools", "text.format", "structured_outputs", "previous_response_id"),
+)

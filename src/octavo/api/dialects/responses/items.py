@@ -1,0 +1,112 @@
+"""Items of input or output, as the messages that chat templates take."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, Literal
+
+import msgspec
+
+from octavo.api.dialects.common.conversation import as_function
+from octavo.api.dialects.common.fields import read_inner, type_of
+from octavo.core.errors import InvalidRequestError
+from octavo.text.messages import Message, text_part
+from octavo.text.tokenizer import require_text
+from octavo.text.tools import require_tool_name
+
+_ITEMS = ("message", "reasoning", "function_call", "function_call_output", "item_reference")
+_PARTS = ("input_text", "output_text", "text", "refusal")
+
+
+class _Message(msgspec.Struct):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | list[Any]
+
+
+class _Reasoning(msgspec.Struct):
+    content: list[Any] = []
+    summary: list[Any] = []
+
+
+class _Call(msgspec.Struct):
+    call_id: str
+    name: str
+    arguments: str = ""
+
+
+class _Result(msgspec.Struct):
+    call_id: str
+    output: str | list[Any]
+
+
+class _Reference(msgspec.Struct):
+    id: str
+
+
+def resolve(items: list[Any], look_up: Callable[[str, str], object]) -> list[Any]:
+    """Put the stored item in the place of each reference. `look_up` takes its id, and the field that holds that."""
+    resolved, seen = [], set()
+    for index, item in enumerate(items):
+        if _kind(item, param := f"input[{index}]") == "item_reference":
+            if (id := read_inner(item, _Reference, param).id) in seen:
+                raise InvalidRequestError(f"{param} refers to an item a second time: refer to each once", param)
+            seen.add(id)
+            item = look_up(id, f"{param}.id")
+        resolved.append(item)
+    return resolved
+
+
+def read_items(items: Iterable[Any], earlier: list[Message]) -> list[Message]:
+    """`earlier`, and then the items. The reasoning, text and calls of one answer become one message."""
+    messages = list(earlier)
+    called = {call["id"]: call["function"]["name"] for each in earlier for call in each.get("tool_calls", ())}
+    answer: Message | None = None
+    for index, item in enumerate(items):
+        kind = _kind(item, param := f"input[{index}]")
+        if kind == "function_call_output":
+            result, answer = read_inner(item, _Result, param), None
+            content, id = "\n".join(_texts(result.output, f"{param}.output")), result.call_id
+            messages.append({"role": "tool", "content": content, "tool_call_id": id, "name": called.get(id)})
+        elif kind == "message" and (message := read_inner(item, _Message, param)).role != "assistant":
+            answer = None
+            messages.append({"role": message.role, "content": _parts(message, param)})
+        else:
+            # An answer reasons only at its start, and its text is in one piece unless calls stand between.
+            if answer is None or kind == "reasoning" or (kind == "message" and _is_plain(answer)):
+                messages.append(answer := {"role": "assistant", "content": []})
+            _add(answer, kind, item, called, param)
+    return messages
+
+
+def _kind(item: object, param: str) -> str:
+    refers = isinstance(item, dict) and item.keys() - {"type"} == {"id"}
+    return type_of(item, _ITEMS, param, default="item_reference" if refers else "message")
+
+
+def _is_plain(answer: Message) -> bool:
+    return bool(answer["content"]) and "tool_calls" not in answer
+
+
+def _add(answer: Message, kind: str, item: object, called: dict[str, str], param: str) -> None:
+    if kind == "message":
+        answer["content"] += _parts(read_inner(item, _Message, param), param)
+    elif kind == "reasoning":
+        reasoning = read_inner(item, _Reasoning, param)
+        texts = _texts(reasoning.content, f"{param}.content", ("reasoning_text",))
+        answer["reasoning"] = "\n".join(texts or _texts(reasoning.summary, f"{param}.summary", ("summary_text",)))
+    else:
+        call = read_inner(item, _Call, param)
+        called[call.call_id] = require_tool_name(call.name, f"{param}.name")
+        answer.setdefault("tool_calls", []).append(as_function(call.call_id, name=call.name, arguments=call.arguments))
+
+
+def _parts(message: _Message, param: str) -> list[dict[str, str]]:
+    return list(map(text_part, _texts(message.content, f"{param}.content")))
+
+
+def _texts(content: str | list[Any], param: str, kinds: tuple[str, ...] = _PARTS) -> list[str]:
+    if isinstance(content, str):
+        return [content]
+    texts = []
+    for place, part in enumerate(content):
+        key = "refusal" if type_of(part, kinds, f"{param}[{place}]") == "refusal" else "text"
+        texts.append(require_text(part.get(key), f"{param}[{place}].{key}"))
+    return texts

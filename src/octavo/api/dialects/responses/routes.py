@@ -1,0 +1,97 @@
+"""/v1/responses, and the stored responses under it."""
+
+from functools import cache, partial
+from typing import Any
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+
+from octavo.api.dialects.common.conversation import Conversation, thinking_variables, tool_use
+from octavo.api.dialects.common.fields import refuse_unless, renaming
+from octavo.api.dialects.responses.items import read_items, resolve
+from octavo.api.dialects.responses.reply import ResponseReply, response_of_item
+from octavo.api.dialects.responses.schema import UNSUPPORTED, ResponsesBody
+from octavo.api.dialects.responses.store import ResponseStore, Stored
+from octavo.api.serving.call import Call
+from octavo.api.serving.service import Service
+from octavo.api.web.auth import tenant_of
+from octavo.api.web.dialect import JSON
+from octavo.api.web.errors import HttpError
+from octavo.core.errors import InvalidRequestError
+from octavo.text.messages import Message
+from octavo.text.tokenizer import require_text
+
+_LOGPROBS = "message.output_text.logprobs"
+
+
+@renaming({"messages": "input", ".function": ""})
+def prepare(call: Call) -> ResponseReply:
+    body, intake = call.read(ResponsesBody, UNSUPPORTED), call.intake
+    refuse_unless(body.text.verbosity, ("medium",), "text.verbosity")
+    refuse_unless(body.reasoning.context, ("auto",), "reasoning.context")
+    refuse_unless(body.reasoning.mode, ("standard",), "reasoning.mode")
+    scored = _LOGPROBS in body.include or body.top_logprobs
+    params = body.sampling_params(
+        intake,
+        body.format.wanted(),
+        max_tokens=body.max_output_tokens or intake.defaults.max_tokens,
+        stop=body.stop,
+        logprobs=intake.alternatives(body.top_logprobs, "top_logprobs") if scored else None,
+    )
+    history, tools = _history(call, body), body.chat_tools()
+    instructions = [{"role": "system", "content": body.instructions}] if body.instructions else []
+    conversation = Conversation(
+        messages=instructions + history,
+        tools=tools,
+        use=tool_use(tools, body.chat_tool_choice(), body.parallel_tool_calls),
+        template_kwargs=thinking_variables(body.reasoning.effort) | (body.chat_template_kwargs or {}),
+    )
+    param = "structured_outputs" if body.structured_outputs else "text.format"
+    choice, plan = conversation.answer(call, params, param, **body.terms())
+    if scored and (plan.calls or plan.reasoning):
+        param = "top_logprobs" if body.top_logprobs else "include"
+        raise InvalidRequestError(f"{param} cannot give logprobs beside tools or reasoning here: use chat", param)
+    keep = partial(_keep, call, history) if body.store else None
+    return ResponseReply(call, choice, plan, body.echo(params), keep, streaming=body.stream)
+
+
+async def fetch(service: Service, request: Request) -> Response:
+    refuse_unless(request.query_params.get("stream"), ("false",), "stream")
+    stored = service.state(ResponseStore).get(tenant_of(request.scope).name, request.path_params["id"])
+    return Response(stored.response, media_type=JSON)
+
+
+async def forget(service: Service, request: Request) -> Response:
+    id = request.path_params["id"]
+    service.state(ResponseStore).get(tenant_of(request.scope).name, id, remove=True)
+    return JSONResponse({"id": id, "object": "response", "deleted": True})
+
+
+def _history(call: Call, body: ResponsesBody) -> list[Message]:
+    """The conversation without its instructions, which hold for one response only."""
+    stored = partial(call.service.state(ResponseStore).get, call.ticket.tenant.name)
+
+    @cache
+    def outputs(response_id: str) -> dict[str, Any]:
+        return {item["id"]: item for item in msgspec.json.decode(stored(response_id, "input").response)["output"]}
+
+    def look_up(id: str, param: str) -> object:
+        if (item := outputs(response_of_item(id)).get(id)) is None:
+            raise HttpError(404, f"there is no item `{id[:100]}`: send the item itself", param)
+        return item
+
+    if isinstance(body.input, str):
+        items = [{"role": "user", "content": require_text(body.input, "input")}]
+    else:
+        items = resolve(body.input, look_up)
+    previous = body.previous_response_id
+    earlier = msgspec.json.decode(stored(previous, "previous_response_id").messages) if previous else []
+    if not (items or earlier):
+        raise InvalidRequestError("input must be a string, or a list of at least one item", "input")
+    return read_items(items, earlier)
+
+
+def _keep(call: Call, history: list[Message], response: dict[str, Any]) -> None:
+    stored = Stored(msgspec.json.encode(response), msgspec.json.encode(read_items(response["output"], history)))
+    call.service.state(ResponseStore).put(call.ticket.tenant.name, response["id"], stored)

@@ -1,0 +1,1 @@
+"""Puts a server together, for one model or for several."""

@@ -1,0 +1,94 @@
+"""Keys and roles. They guard every path that is not listed as open, so a new route cannot forget them."""
+
+import msgspec
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from octavo.api.web.errors import HttpError
+from octavo.api.web.front import Front
+from octavo.api.web.traffic import route_path
+from octavo.gateway import wire
+from octavo.gateway.tenants import DEFAULT, Tenant, Tenants
+
+OPEN_PATHS = frozenset({"/health", "/ready", "/ping", "/load", "/version", "/openapi.json", "/dashboard"})
+_STATIC = "/dashboard/static/"
+ADAPTER_PATHS = frozenset({"/v1/load_lora_adapter", "/v1/unload_lora_adapter"})
+_TENANT, _TERMS = "octavo.tenant", "octavo.terms"
+
+
+def tenant_of(scope: Scope) -> Tenant:
+    tenant: Tenant = scope.get(_TENANT, DEFAULT)
+    return tenant
+
+
+def terms_of(scope: Scope) -> wire.Terms | None:
+    """A gateway's, if the request comes from one."""
+    return scope.get(_TERMS)
+
+
+def roles_for(path: str, tenants: Tenants) -> tuple[str, ...] | None:
+    """None if the path needs no key."""
+    if path in OPEN_PATHS or path.startswith(_STATIC) or (path == "/metrics" and not tenants.from_file):
+        return None
+    if path.startswith("/admin/") or (path in ADAPTER_PATHS and (tenants.from_file or tenants.have_admin)):
+        return ("admin",)
+    if tenants.from_file and (path == "/metrics" or path.startswith("/dashboard/")):
+        return ("metrics", "admin")
+    return ("client", "admin") if tenants.need_keys else None
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, front: Front) -> None:
+        self._app = app
+        self._tenants = front.gate.tenants
+        self._is_replica = front.is_replica
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http":
+            headers = dict(reversed(scope["headers"]))
+            if self._tenants.from_file:
+                await self._tenants.refresh()
+            try:
+                tenant = scope[_TENANT] = self._identify(route_path(scope), headers)
+                if (terms := headers.get(wire.TERMS_HEADER.encode())) and self._is_replica:
+                    scope[_TERMS] = self._read_terms(terms, tenant)
+                    scope[_TENANT], send = scope[_TERMS].as_tenant(), _announcing(send)
+            except HttpError as refusal:
+                return await refusal.response(scope)(scope, receive, send)
+        await self._app(scope, receive, send)
+
+    def _identify(self, path: str, headers: dict[bytes, bytes]) -> Tenant:
+        if path.endswith("\n"):  # older versions of Starlette would route it as if it had none
+            raise HttpError(404, "the path ends in a line break: remove that")
+        tenants = self._tenants
+        scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
+        keys = filter(None, (bearer if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key")))
+        tenant, roles = next(filter(None, map(tenants.find, keys)), None), roles_for(path, tenants)
+        if roles is None:
+            return tenant or DEFAULT
+        if roles == ("admin",) and not tenants.have_admin:
+            raise HttpError(404, "this route is off: it needs --admin-key, or a tenant with `role: admin`")
+        if tenant is None:
+            raise HttpError(401, "a valid API key is needed: send the header `Authorization: Bearer KEY`")
+        if tenant.role not in roles:
+            raise HttpError(403, f"this key has the role {tenant.role}: use one with the role {' or '.join(roles)}")
+        return tenant
+
+    def _read_terms(self, header: bytes, sender: Tenant) -> wire.Terms:
+        if self._tenants.from_file and sender.role != "admin":
+            raise HttpError(403, "this server has tenants of its own: give the gateway an admin's --upstream-api-key")
+        try:
+            terms = msgspec.json.decode(header, type=wire.Terms)
+        except ValueError as error:
+            raise HttpError(400, f"the header {wire.TERMS_HEADER} is not valid ({error}): leave it out") from None
+        if terms.version != wire.VERSION:
+            raise HttpError(400, f"this replica speaks version {wire.VERSION} to gateways: upgrade the older side")
+        return terms
+
+
+def _announcing(send: Send) -> Send:
+    async def with_version(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            message["headers"] = [*message["headers"], (wire.VERSION_HEADER.encode(), b"%d" % wire.VERSION)]
+        await send(message)
+
+    return with_version
