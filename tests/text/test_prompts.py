@@ -174,3 +174,15 @@ def test_templates_are_found_where_models_keep_them(tmp_path):
 def test_a_missing_tokenizer_is_named(tmp_path):
     with pytest.raises(StartupError, match=r"tokenizer\.json"):
         Tokenizer.from_folder(tmp_path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+def test_a_template_reads_the_same_in_any_encoding(tmp_path, encoding):
+    (path := tmp_path / "own.jinja").write_bytes("{{ messages }}\r\né".encode(encoding))
+    assert given_template(str(path)) == "{{ messages }}\né"
+
+
+def test_named_templates_may_be_a_mapping_and_a_list_of_anything_else_is_refused(tmp_path):
+    assert model_template(tmp_path, {"chat_template": {"default": "D", "rag": "R"}}) == "D"
+    with pytest.raises(StartupError, match="--chat-template"):
+        model_template(tmp_path, {"chat_template": ["{{ messages }}"]})

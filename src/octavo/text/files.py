@@ -1,6 +1,6 @@
 """Reads a model folder's text files, however an editor saved them."""
 
-import codecs
+import json
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ def read_text(path: Path) -> str:
         raise unreadable(path, error) from None
     refuse_lfs_pointer(path, raw)
     try:
-        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        text = raw.decode(json.detect_encoding(raw))  # by a byte order mark, or by where the zeros are
     except UnicodeDecodeError as error:
         raise StartupError(f"{path} is not text ({error}): save it as UTF-8, or download it again") from None
     return text.replace("\r\n", "\n")

@@ -164,8 +164,12 @@ def _named_templates(folder: Path, tokenizer_config: dict[str, Any]) -> dict[str
         return {"default": read_text(path)} | ({"tool_use": read_text(for_tools)} if for_tools.exists() else {})
     source = tokenizer_config.get("chat_template")
     source = source or read_optional_json(folder / "chat_template.json").get("chat_template")
-    entries: list[Any] = source if isinstance(source, list) else [{"name": "default", "template": source}]
-    return {entry.get("name"): entry["template"] for entry in entries if isinstance(entry.get("template"), str)}
+    if isinstance(source, list) and all(isinstance(entry, dict) for entry in source):
+        source = {str(entry.get("name")): entry.get("template") for entry in source}
+    named = source if isinstance(source, dict) else {"default": source}
+    if not all(isinstance(template, str | None) for template in named.values()):
+        raise StartupError(f"chat_template in {folder} is neither text nor named texts: give a --chat-template")
+    return named
 
 
 def given_template(file_or_source: str) -> str:
