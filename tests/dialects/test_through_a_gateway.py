@@ -7,7 +7,7 @@ import pytest
 from tests.api.helpers import eventually, user
 from tests.api.scripted import scripted
 from tests.dialects.speakers import ANTHROPIC, CLIENT_ERRORS, OLLAMA, RESPONSES, TGI
-from tests.gateway.helpers import Link, gateway, tenants_file
+from tests.gateway.helpers import ADMIN, Link, gateway, tenants_file
 from tests.text.families import THINKING, tool
 
 ASK = user("Name a moss.")
@@ -93,3 +93,14 @@ def test_the_routes_that_generate_nothing_are_passed_on(fleet):
     assert front.http.head("/", headers={"x-api-key": "sk-ash"}).is_success
     assert ANTHROPIC.client(front, "sk-ash").messages.count_tokens(model="tiny", messages=ASK).input_tokens > 5
     assert TGI.client(front, "sk-ash").get_endpoint_info()["model_id"] == "tiny"
+
+
+def test_tgi_is_told_the_size_of_the_queue_that_it_meets(fleet):
+    def told(server):
+        return server.http.get("/info").json()["max_concurrent_requests"]
+
+    _, (replica, _), _ = fleet
+    with gateway(replica, max_num_queued_reqs=7) as front:
+        assert (told(front), told(replica)) == (7, 65_536)
+        front.http.patch("/admin/limits", json={"max_num_queued_reqs": 9}, headers=ADMIN)
+        assert told(front) == 9

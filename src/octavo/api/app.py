@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from typing import Any
 
 import msgspec
 from starlette.applications import Starlette
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from octavo.api.dialects import DIALECTS, absent
 from octavo.api.web import openapi, operations
@@ -30,6 +31,27 @@ class _Asgi:
         await self._app(scope, receive, send)
 
 
+def _with_fields(app: ASGIApp, fields: Callable[[], dict[str, Any]]) -> ASGIApp:
+    """Sets fields in the JSON object that `app` answers with. Any other answer stays as it is."""
+
+    async def amended(scope: Scope, receive: Receive, send: Send) -> None:
+        messages: list[Message] = []
+
+        async def keep(message: Message) -> None:
+            messages.append(message)
+
+        await app(scope, receive, keep)
+        try:
+            content = msgspec.json.decode(b"".join(each.get("body", b"") for each in messages), type=dict[str, Any])
+        except ValueError:
+            for message in messages:
+                await send(message)
+        else:
+            await JSONResponse(content | fields())(scope, receive, send)
+
+    return amended
+
+
 def create_app(front: Front, app_for: Callable[[Dialect, Endpoint], ASGIApp], more: Sequence[Plain] = ()) -> ASGIApp:
     """`app_for` makes what answers an endpoint of a dialect."""
     http_metrics = HttpMetrics()
@@ -46,6 +68,12 @@ def create_app(front: Front, app_for: Callable[[Dialect, Endpoint], ASGIApp], mo
     async def describe(front: Front, request: Request) -> Response:
         return Response(description(), media_type=JSON)
 
+    def route(dialect: Dialect, endpoint: Endpoint) -> Route:
+        app = app_for(dialect, endpoint)
+        if isinstance(endpoint, Plain) and endpoint.own_fields:
+            app = _with_fields(app, partial(endpoint.own_fields, front))
+        return Route(endpoint.path, _Asgi(app), methods=endpoint.methods)
+
     spoken = [(dialect, endpoint) for dialect in DIALECTS for endpoint in dialect.endpoints]
     own = [
         *operations.ENDPOINTS,
@@ -53,7 +81,7 @@ def create_app(front: Front, app_for: Callable[[Dialect, Endpoint], ASGIApp], mo
         Plain(path="/metrics", summary="Prometheus metrics", answers={"text/plain": str}, handle=metrics),
         Plain(path="/openapi.json", summary="This document", handle=describe),
     ]
-    routes = [Route(each.path, _Asgi(app_for(dialect, each)), methods=each.methods) for dialect, each in spoken]
+    routes = [route(dialect, each) for dialect, each in spoken]
     routes += [Route(each.path, partial(each.handle, front), methods=each.methods) for each in own]
     app = Starlette(routes=routes + absent.routes(), exception_handlers=dict.fromkeys(ERROR_KINDS, answer_error))
     shapes = {each.path: openai_error for each in own} | {each.path: dialect.error for dialect, each in spoken}

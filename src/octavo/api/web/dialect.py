@@ -14,6 +14,7 @@ from octavo.api.web.lengths import Lengths
 
 if TYPE_CHECKING:
     from octavo.api.serving.call import Call
+    from octavo.api.web.front import Front
     from octavo.engine.choice import Choice
 
 JSON = "application/json"
@@ -74,6 +75,8 @@ class Plain(Endpoint):
 
     handle: Callable[[Any, Request], Awaitable[Response]]
     methods: tuple[str, ...] = ("GET",)
+    # Fields of the JSON answer that describe the front which was asked, even where a replica writes the rest.
+    own_fields: Callable[[Front], dict[str, Any]] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,7 +3,7 @@
 from functools import partial
 
 from octavo.api.dialects.tgi import generate
-from octavo.api.dialects.tgi.info import info
+from octavo.api.dialects.tgi.info import info, queue_size
 from octavo.api.dialects.tgi.reply import broken_stream, error_shape
 from octavo.api.web.dialect import JSON, Dialect, Generating, Plain
 from octavo.api.web.lengths import Lengths
@@ -26,7 +26,7 @@ DIALECT = Dialect(
                 ("/", "Either of the two, as `stream` says", False, True),
             )
         ),
-        Plain(path="/info", summary="Describe the first model and its limits", handle=info),
+        Plain(path="/info", summary="Describe the first model and its limits", handle=info, own_fields=queue_size),
     ),
     error=error_shape,
     broken_stream=broken_stream,

@@ -8,7 +8,12 @@ from starlette.responses import JSONResponse, Response
 from octavo import __version__
 from octavo.api.dialects.tgi.generate import MAX_BEST_OF
 from octavo.api.serving.service import Service
+from octavo.api.web.front import Front
 from octavo.engine.sampling_params import MAX_STOP_STRINGS
+
+
+def queue_size(front: Front) -> dict[str, int]:
+    return {"max_concurrent_requests": front.gate.limits.max_num_queued_reqs}
 
 
 async def info(service: Service, request: Request) -> Response:
@@ -20,7 +25,6 @@ async def info(service: Service, request: Request) -> Response:
             "model_id": entry.names[0],
             "model_sha": None,
             "model_pipeline_tag": "text-generation" if facts.generates else "feature-extraction",
-            "max_concurrent_requests": service.settings.max_num_queued_reqs,
             "max_best_of": MAX_BEST_OF,
             "max_stop_sequences": MAX_STOP_STRINGS,
             "max_input_tokens": facts.context - 1,
