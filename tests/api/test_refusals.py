@@ -1,5 +1,8 @@
 """Bad requests get an error that names the field, before any stream opens, and harm nobody."""
 
+import json
+from unittest import mock
+
 import openai
 import pytest
 
@@ -152,6 +155,20 @@ def test_unknown_models_routes_and_methods_have_the_same_shape(server):
     assert server.post({"prompt": "x", "model": HALF}).status_code in (400, 404)
     assert server.http.get("/v1/nothing").json()["error"]["code"] == 404
     assert server.http.get("/v1/completions").json()["error"]["code"] == 405
+
+
+def test_an_address_in_place_of_a_model_must_be_whole_text_too(server):
+    body = json.dumps({"model": f"http://{HALF}", "prompt": "x", "stream": False, "options": {"num_predict": 1}})
+    response = server.http.post("/api/generate", content=body)
+    assert (response.status_code, "model holds half of a surrogate pair" in response.text) == (400, True)
+
+
+def test_an_unforeseen_failure_says_that_its_connection_closes(server):
+    """Or else a client would send its next request there, and lose it."""
+    with mock.patch("octavo.engine.intake.Intake.choices", side_effect=KeyError):
+        response = server.post({"prompt": "x"})
+    assert (response.status_code, response.headers.get("connection")) == (500, "close")
+    server.answer(prompt="x")
 
 
 def test_harmless_values_pass_and_an_unknown_field_is_logged_once(server, caplog):

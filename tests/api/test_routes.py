@@ -104,3 +104,9 @@ def test_http_requests_are_counted_under_labels_that_callers_cannot_invent(tiny_
         assert server.metric("http_requests_total", 'handler="/v1/completions",method="POST",status="2xx"') == 2
         assert server.metric("http_requests_total", 'handler="none",method="other",status="4xx"') == 1
         assert server.metric("http_requests_total") == server.metric("http_request_duration_seconds_count") == 4
+        server.http.get("/v1/models/some/other")
+        assert server.metric("http_requests_total", 'handler="/v1/models/{id}"') == 1
+
+
+def test_a_slash_after_the_list_of_models_leads_to_that_list(server):
+    assert server.http.get("/v1/models/", follow_redirects=True).json() == server.http.get("/v1/models").json()

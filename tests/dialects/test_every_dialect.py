@@ -283,3 +283,22 @@ def test_no_odd_value_anywhere_in_a_body_is_a_server_error(thinker, path):
             response = post(body)
         assert response.status_code < 500, ascii(body)
         assert response.text.strip().endswith("}")
+
+
+@pytest.mark.parametrize(
+    "name, value",
+    [
+        ("continue_final_message", True),
+        ("add_generation_prompt", False),
+        ("add_special_tokens", True),
+        ("logprob_token_ids", [5]),
+    ],
+)
+def test_a_field_that_only_chat_obeys_is_refused_by_name(server, name, value):
+    bodies = {
+        "/v1/responses": {"input": "x", "max_output_tokens": 1},
+        "/v1/messages": {"messages": user("x"), "max_tokens": 1},
+    }
+    for path, body in bodies.items():
+        response = server.http.post(path, json=body | {name: value})
+        assert (response.status_code, f"{name} is not supported" in response.text) == (400, True)

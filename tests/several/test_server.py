@@ -360,6 +360,7 @@ def test_adapters_belong_to_one_model_and_outlast_its_unloading(pair, alone, tmp
         assert load(lora_name="b", lora_path="a").status_code == 400
         parents = {card["id"]: card["parent"] for card in server.http.get("/v1/models").json()["data"]}
         assert (parents, server.loaded()) == ({"a": None, "x": "a", "b": None, "y": "b", "z": "b"}, "")
+        assert [card["name"] for card in server.http.get("/api/tags").json()["models"]] == list(parents)
         x, y = server.text("x"), server.text("y")
         assert not {x, y} & set(alone.values())
         assert [server.text(name) for name in "xzb"] == [x, y, alone["b"]]

@@ -15,6 +15,7 @@ from octavo.core.request import Request
 from octavo.engine.dispatch import Dispatcher
 from octavo.engine.intake import Intake
 from octavo.gateway.ticket import Ticket
+from octavo.text.tokenizer import require_text
 
 _Body = TypeVar("_Body", bound=msgspec.Struct)
 
@@ -78,13 +79,12 @@ class Call:
 def open_call(service: Service, ticket: Ticket, size: int, created: int) -> Call:
     """Loads no model."""
     name = ticket.fields.get("model")
-    if name is not None and not isinstance(name, str):
-        raise InvalidRequestError("model is not valid: it must be a string", "model")
+    if name is not None:
+        require_text(name, "model")
     if name and name.startswith(("http://", "https://")):  # Hugging Face's clients send the server's address for none
         name = None
     entry = service.catalog.find(name)
-    call = Call(
-        service, ticket, ticket.fields, size, created, entry, entry.intake, service.catalog.adapter(entry, name)
-    )
+    adapter = service.catalog.adapter(entry, name)
+    call = Call(service, ticket, ticket.fields, size, created, entry, entry.intake, adapter)
     ticket.model = call.name
     return call

@@ -71,7 +71,8 @@ def http_error(error: BaseException) -> HttpError:
             return HttpError(400, str(error), error.param)
         case EngineError():
             return HttpError(503, str(error))
-    return HttpError(500, "the server failed on this request; its log has the details")
+    closing = {"connection": "close"}  # as uvicorn does once it has logged the error
+    return HttpError(500, "the server failed on this request; its log has the details", headers=closing)
 
 
 async def answer_error(request: Request, error: Exception) -> Response:

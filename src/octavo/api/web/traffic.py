@@ -1,5 +1,6 @@
 """What happens once for each HTTP request, whatever its route: letting it in, counting it, and naming it."""
 
+import re
 import secrets
 import time
 from collections.abc import Mapping
@@ -62,15 +63,21 @@ class Traffic:
         """`shapes` has the path of every route."""
         self._app = app
         self._metrics = metrics
-        self._shapes = shapes
-        self._patterns = [(compile_path(path)[0], path) for path in shapes if "{" in path]
+        self._shapes: dict[str, ErrorShape] = {}
+        self._patterns: dict[str, re.Pattern[str]] = {}  # of the routes with a parameter
+        for path, shape in shapes.items():
+            pattern, route, parameters = compile_path(path)
+            self._shapes[route] = shape
+            if parameters:
+                self._patterns[route] = pattern
         self._id_headers = id_headers
         self._turnstile = Turnstile()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        began, status, path, headers = time.monotonic(), 500, route_path(scope), dict(scope["headers"])
+        began, path, headers = time.monotonic(), route_path(scope), dict(scope["headers"])
+        status = 500  # unless a response starts
         handler = path if path in self._shapes else self._route_of(path)
         if handler in self._shapes:
             scope[ERROR_SHAPE] = self._shapes[handler]
@@ -98,4 +105,4 @@ class Traffic:
                 self._metrics.count(handler, method, status, size, time.monotonic() - began)
 
     def _route_of(self, path: str) -> str:
-        return next((route for pattern, route in self._patterns if pattern.match(path)), "none")
+        return next((route for route, pattern in self._patterns.items() if pattern.match(path)), "none")

@@ -17,9 +17,11 @@ ONLY_IN_CHAT: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("chat_template", "documents", "truncate_prompt_tokens", "reasoning_effort", "stop"), ()),
     **dict.fromkeys(("max_tokens", "max_completion_tokens", "logits_processors", "prompt_logprobs"), ()),
     **dict.fromkeys(("echo", "logprobs", "use_beam_search", "include_stop_str_in_output"), (False,)),
+    **dict.fromkeys(("add_special_tokens", "continue_final_message"), (False,)),
+    **dict.fromkeys(("add_generation_prompt", "skip_special_tokens"), (True,)),
     **dict.fromkeys(("kv_transfer_params", "vllm_xargs"), ({},)),
+    "logprob_token_ids": ([],),
     "n": (1,),
-    "skip_special_tokens": (True,),
 }
 
 

@@ -44,9 +44,8 @@ async def _tags(service: Service, request: Request) -> Response:
     cards = []
     for entry in service.catalog.entries:
         facts = await asyncio.to_thread(entry.describe)
-        adapters = list(entry.loaded.intake.adapters.loaded) if entry.loaded else []
         modified = {"modified_at": timestamp(facts.modified)}
-        cards += [_card(name, entry, facts) | modified for name in (*entry.names, *adapters)]
+        cards += [_card(name, entry, facts) | modified for name in (*entry.names, *entry.adapters.loaded)]
     return JSONResponse({"models": cards})
 
 
@@ -127,7 +126,8 @@ def _capabilities(entry: Entry, facts: Description) -> list[str]:
     if not template:
         return ["completion"]
     thinks = settings.reasoning_parser or reasoning_format_in(template)
-    return ["completion", *["tools"] * settings.enable_auto_tool_choice, *["thinking"] * bool(thinks)]
+    able = {"completion": True, "tools": settings.enable_auto_tool_choice, "thinking": thinks}
+    return [capability for capability, has in able.items() if has]
 
 
 ENDPOINTS = (

@@ -49,7 +49,7 @@ DIALECT = Dialect(
             for path in ("/rerank", "/v1/rerank", "/v2/rerank")
         ),
         Plain(path="/v1/models", summary="List the served names", handle=list_models),
-        Plain(path="/v1/models/{id:path}", summary="Describe one of them", handle=show_model),
+        Plain(path="/v1/models/{id:model_name}", summary="Describe one of them", handle=show_model),
         *tokens.ENDPOINTS,
         *adapters.ENDPOINTS,
     ),

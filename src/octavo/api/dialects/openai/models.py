@@ -2,12 +2,20 @@
 
 from typing import Any
 
+from starlette.convertors import PathConvertor, register_url_convertor
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from octavo.api.serving.catalog import Entry
 from octavo.api.serving.service import Service
 from octavo.api.web.errors import HttpError
+
+
+class _ModelName(PathConvertor):
+    regex = ".+"  # it may hold slashes, but is never empty, so /v1/models/ leads to the list
+
+
+register_url_convertor("model_name", _ModelName())
 
 
 async def list_models(service: Service, request: Request) -> Response:
@@ -45,8 +53,13 @@ def _cards(service: Service) -> list[dict[str, Any]]:
 
 def _facts(entry: Entry) -> dict[str, Any]:
     if model := entry.loaded:
-        facts = model.intake.context, model.device.kind, model.device.precision, model.intake.defaults.sampling
+        device, precision = model.device.kind, model.device.precision
     else:
         known = entry.describe()
-        facts = known.context, known.device, known.precision, known.sampling_defaults
-    return dict(zip(("max_model_len", "device", "precision", "sampling_defaults"), facts, strict=True))
+        device, precision = known.device, known.precision
+    return {
+        "max_model_len": entry.intake.context,
+        "device": device,
+        "precision": precision,
+        "sampling_defaults": entry.intake.defaults.sampling,
+    }
