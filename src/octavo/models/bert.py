@@ -2,7 +2,8 @@
 
 from octavo.backends.program import Heads, Ops, Rope, Value, Weight
 from octavo.checkpoints import ModelConfig
-from octavo.models.blocks import biased_linear, embedding, layer_norm
+from octavo.models.biased import biased_linear, layer_norm
+from octavo.models.blocks import embedding
 
 
 def forward(ops: Ops, config: ModelConfig) -> Value:
@@ -20,5 +21,6 @@ def forward(ops: Ops, config: ModelConfig) -> Value:
         x = biased_linear(ops, h, width, f"{name}.output.dense", residual=x)
         x = layer_norm(ops, config, f"{name}.output.LayerNorm", x)
     if config.pooling and config.pooling.reranks:
-        return biased_linear(ops, biased_linear(ops, x, width, "pooler.dense", activation="tanh"), 1, "classifier")
+        h = biased_linear(ops, x, width, "pooler.dense", activation="tanh")
+        return biased_linear(ops, h, 1, "classifier")
     return x

@@ -1,8 +1,6 @@
-"""The blocks that models are made of. Attention and the MLPs use Llama's names for their weights."""
+"""The blocks of Llama and its kin, in the order of a forward pass. Weights have Llama's names."""
 
-from collections.abc import Collection
-
-from octavo.backends.program import Activation, Heads, Ops, Value, Weight
+from octavo.backends.program import Heads, Ops, Value, Weight
 from octavo.checkpoints.config import ExpertsConfig, LayerConfig, ModelConfig
 from octavo.checkpoints.views import EMBEDDING, HEAD
 from octavo.models.rope import rope_of
@@ -12,30 +10,9 @@ def embedding(config: ModelConfig) -> Weight:
     return Weight(EMBEDDING, (config.vocab_size, config.hidden_size))
 
 
-def logits(ops: Ops, config: ModelConfig, h: Value) -> Value:
-    """A model that is served for its embeddings ends before its head."""
-    if config.pooling:
-        return h
-    head = Weight(EMBEDDING if config.tied_head else HEAD, (config.vocab_size, h.width))
-    return ops.linear(h, head, cap=config.logit_cap)
-
-
 def norm(ops: Ops, config: ModelConfig, name: str, x: Value, residual: Value | None = None) -> Value:
+    """residual + x / rms(x) * weight"""
     return ops.norm(x, Weight(f"{name}.weight", (x.width,)), config.norm_epsilon, residual=residual)
-
-
-def layer_norm(ops: Ops, config: ModelConfig, name: str, x: Value) -> Value:
-    weight, bias = Weight(f"{name}.weight", (x.width,)), Weight(f"{name}.bias", (x.width,))
-    return ops.norm(x, weight, config.norm_epsilon, bias=bias)
-
-
-def biased_linear(
-    ops: Ops, x: Value, width: int, *names: str, residual: Value | None = None, activation: Activation | None = None
-) -> Value:
-    """Projections to `width`, side by side."""
-    weights = (Weight(f"{name}.weight", (width, x.width)) for name in names)
-    biases = tuple(Weight(f"{name}.bias", (width,)) for name in names)
-    return ops.linear(x, *weights, biases=biases, residual=residual, activation=activation)
 
 
 def attention(
@@ -46,29 +23,34 @@ def attention(
     h: Value,
     *,
     residual: Value | None = None,
-    biased: Collection[str] = (),
+    qkv_bias: bool = False,
     head_norms: bool = False,
 ) -> Value:
-    """residual + o(attend(q(h), k(h), v(h))). `biased` names projections that add a bias whatever the config says."""
-    biased = ("q", "k", "v", "o") if config.attention_bias else biased
-
-    def project(source: Value, residual: Value | None = None, **widths: int) -> Value:
-        weights = [Weight(f"{name}.{p}_proj.weight", (width, source.width)) for p, width in widths.items()]
-        biases = [Weight(f"{name}.{p}_proj.bias", (width,)) for p, width in widths.items() if p in biased]
-        return ops.linear(source, *weights, biases=tuple(biases), residual=residual)
-
+    """residual + o(attend(q(h), k(h), v(h))). With `qkv_bias`, only those three add one, whatever the config says."""
     heads = Heads(config.query_heads, config.kv_heads, config.head_size)
+    q_width, kv_width = heads.queries * heads.size, heads.kv * heads.size
+    qkv_widths = {f"{name}.q_proj": q_width, f"{name}.k_proj": kv_width, f"{name}.v_proj": kv_width}
+    qkv = _project(ops, h, qkv_widths, bias=config.attention_bias or qkv_bias)
+    norms = Weight(f"{name}.q_norm.weight", (heads.size,)), Weight(f"{name}.k_norm.weight", (heads.size,))
     attended = ops.attention(
-        project(h, q=heads.queries * heads.size, k=heads.kv * heads.size, v=heads.kv * heads.size),
+        qkv,
         heads,
         rope_of(layer.rope),
         scale=config.attention_scale,
         window=layer.window,
         cap=config.attention_cap,
-        norms=tuple(Weight(f"{name}.{p}_norm.weight", (heads.size,)) for p in "qk" if head_norms),
+        norms=norms if head_norms else (),
         epsilon=config.norm_epsilon,
     )
-    return project(attended, o=h.width, residual=residual)
+    o_bias = config.attention_bias and not qkv_bias
+    return _project(ops, attended, {f"{name}.o_proj": h.width}, bias=o_bias, residual=residual)
+
+
+def _project(ops: Ops, x: Value, widths: dict[str, int], *, bias: bool, residual: Value | None = None) -> Value:
+    """Named projections of x, side by side."""
+    weights = [Weight(f"{name}.weight", (width, x.width)) for name, width in widths.items()]
+    biases = tuple(Weight(f"{name}.bias", (width,)) for name, width in widths.items())
+    return ops.linear(x, *weights, biases=biases if bias else (), residual=residual)
 
 
 def mlp(ops: Ops, config: ModelConfig, name: str, h: Value, residual: Value | None = None) -> Value:
@@ -87,5 +69,16 @@ def mixture(ops: Ops, config: ModelConfig, experts: ExpertsConfig, name: str, h:
 
 
 def _mlp_weights(name: str, width: int, inner: int) -> tuple[Weight, Weight, Weight]:
-    gate, up = (Weight(f"{name}.{p}_proj.weight", (inner, width)) for p in ("gate", "up"))
-    return gate, up, Weight(f"{name}.down_proj.weight", (width, inner))
+    return (
+        Weight(f"{name}.gate_proj.weight", (inner, width)),
+        Weight(f"{name}.up_proj.weight", (inner, width)),
+        Weight(f"{name}.down_proj.weight", (width, inner)),
+    )
+
+
+def logits(ops: Ops, config: ModelConfig, h: Value) -> Value:
+    """A model that is served for its embeddings ends before its head."""
+    if config.pooling:
+        return h
+    head = Weight(EMBEDDING if config.tied_head else HEAD, (config.vocab_size, h.width))
+    return ops.linear(h, head, cap=config.logit_cap)

@@ -2,7 +2,8 @@
 
 from octavo.backends.program import Heads, Ops, Rope, Value, Weight
 from octavo.checkpoints import ModelConfig
-from octavo.models.blocks import biased_linear, embedding, layer_norm, logits
+from octavo.models.biased import biased_linear, layer_norm
+from octavo.models.blocks import embedding, logits
 
 
 def forward(ops: Ops, config: ModelConfig) -> Value:

@@ -7,7 +7,7 @@ from octavo.models import llama
 
 def forward_2(ops: Ops, config: ModelConfig) -> Value:
     """Qwen2 and Qwen2.5 add biases to queries, keys and values."""
-    return llama.forward(ops, config, biased=("q", "k", "v"))
+    return llama.forward(ops, config, qkv_bias=True)
 
 
 def forward_3(ops: Ops, config: ModelConfig) -> Value:
