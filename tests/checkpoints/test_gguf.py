@@ -8,8 +8,10 @@ import pytest
 from tokenizers import Tokenizer
 
 from octavo import LLM, SamplingParams
+from octavo.checkpoints.checkpoint import is_downloaded, open_checkpoint, tokenizer_folder
 from octavo.checkpoints.gguf.blocks import BLOCK_TYPES
 from octavo.core.errors import StartupError
+from octavo.core.settings import EngineSettings
 from tests.checkpoints.editing import opened, save_tensors, tensors_of
 from tests.support import CHAT_TEMPLATE, VOCABULARY, transformers_logprobs, write_model
 
@@ -175,3 +177,17 @@ def test_a_list_with_a_damaged_length_is_refused_without_being_read(tiny_llama, 
     path.write_bytes(before + key + after[:8] + (10**12).to_bytes(8, "little") + after[16:])
     with pytest.raises(StartupError, match="a list has 1,000,000,000,000 items"):
         opened(path)
+
+
+def test_a_missing_file_is_named_once_and_not_taken_for_a_hub_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert is_downloaded(EngineSettings(model="absent.gguf"))
+    with pytest.raises(StartupError, match=r"^absent\.gguf is missing"):
+        opened("absent.gguf")
+
+
+def test_a_revision_of_the_tokenizer_does_not_hide_the_files_own(tiny_llama, tmp_path):
+    write_gguf(tiny_llama, path := tmp_path / "model.gguf", {"": "Q8_0"})
+    settings = EngineSettings(model=path, tokenizer_revision="main")
+    checkpoint = open_checkpoint(settings)
+    assert (tokenizer_folder(checkpoint, settings) / "tokenizer.json").exists()

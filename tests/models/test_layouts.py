@@ -1,14 +1,16 @@
 """The ways in which Transformers may store one model all give its answers."""
 
+import shutil
 from contextlib import closing
 
 import numpy as np
 import pytest
 
+from octavo.core.errors import StartupError
 from octavo.core.settings import EngineSettings
 from octavo.executors import open_executor
-from tests.checkpoints.editing import opened
-from tests.support import VOCABULARY, score
+from tests.checkpoints.editing import edit_config, opened
+from tests.support import VOCABULARY, open_reference, score, transformers_logprobs
 from tests.support.tiny import randomize
 
 TOKENS = np.random.default_rng(7).integers(VOCABULARY, size=30).tolist()
@@ -35,3 +37,28 @@ def test_vision_towers_and_stacked_experts(tmp_path, family, original):
     settings = EngineSettings(model=tmp_path, device="cpu", dtype="float32", max_model_len=64)
     with closing(open_executor(opened(tmp_path), settings)) as executor:
         np.testing.assert_allclose(score(executor, TOKENS, VOCABULARY), expected, atol=5e-4)
+
+
+def test_a_qwen2_that_announces_its_biases_still_has_none_on_its_output(tiny_qwen2, tmp_path):
+    edit_config(folder := shutil.copytree(tiny_qwen2, tmp_path / "model"), attention_bias=True)
+    got = score(open_reference(EngineSettings(model=folder)), TOKENS, VOCABULARY)
+    np.testing.assert_allclose(got, transformers_logprobs(folder, TOKENS), atol=5e-4)
+
+
+def test_a_roberta_with_more_positions_than_its_config_says_is_refused_and_not_shifted(tmp_path):
+    from tests.support.encoders import write_pooling_model
+
+    write_pooling_model(tmp_path, "xlm-roberta", "cls_token")
+    settings = EngineSettings(model=tmp_path, device="cpu", threads=1)
+    with pytest.raises(StartupError, match=r"position_embeddings\.weight .* has the shape"):
+        open_executor(opened(tmp_path, hf_overrides={"max_position_embeddings": 100}), settings)
+
+
+def test_an_embedding_model_without_the_files_that_say_how_it_pools_is_warned_of(tmp_path, caplog):
+    from tests.support.encoders import write_pooling_model
+
+    write_pooling_model(tmp_path, "bert", "mean_tokens")
+    assert opened(tmp_path).config.pooling.rows == "mean" and not caplog.text
+    (tmp_path / "modules.json").unlink()  # as in a cache that Transformers' AutoModel has filled
+    assert opened(tmp_path).config.pooling.rows == "first"
+    assert "has no modules.json" in caplog.text and "hf download" in caplog.text

@@ -11,9 +11,10 @@ import numpy as np
 
 from octavo.checkpoints.config import ModelConfig, read_config
 from octavo.checkpoints.dummy import DummyWeights
-from octavo.checkpoints.files import read_json
+from octavo.checkpoints.files import read_optional_json
 from octavo.checkpoints.hub import locate, needs_download
 from octavo.checkpoints.packed import PackedWeights
+from octavo.checkpoints.pooling import MODULES_FILE
 from octavo.checkpoints.quantization import Quantization
 from octavo.checkpoints.shards import Shards
 from octavo.checkpoints.tensors import Shape, WeightSource
@@ -63,27 +64,23 @@ class Checkpoint:
 
 def open_checkpoint(settings: EngineSettings) -> Checkpoint:
     """Find or download the model, and read its config and the headers of its weights."""
-    dummy = settings.load_format == "dummy"
-    path, gguf = Path(os.path.expanduser(settings.model)), None
-    if path.suffix.lower() == ".gguf" and not path.is_dir():
+    dummy, gguf = settings.load_format == "dummy", None
+    if _is_gguf(settings.model):
+        if dummy:
+            raise StartupError(
+                "--load-format dummy is for models without weights, but this is a GGUF file: leave it out"
+            )
         from octavo.checkpoints.gguf import open_gguf
 
-        folder, gguf = open_gguf(path, settings.model, tokenizer=_wanted(settings)["tokenizer"])
+        folder, gguf = open_gguf(settings.model, tokenizer=_has_own_tokenizer(settings))
     else:
         folder = locate(settings.model, **_wanted(settings))
-    config = read_config(folder, settings.hf_overrides, settings.max_model_len, settings.runner)
+    config = _config_for(folder, settings)
     if gguf:
         config = replace(config, quantization=Quantization("gguf"))
-    too_long = (settings.max_model_len or 0) > config.context and not config.learned_positions  # those just end
-    if too_long and variable_is_on("VLLM_ALLOW_LONG_MAX_MODEL_LEN"):
-        logger.warning("VLLM_ALLOW_LONG_MAX_MODEL_LEN is set: expect nonsense past %d tokens", config.context)
-        config = replace(config, context=settings.max_model_len or 0)
-    generation_file = folder / "generation_config.json"
-    generation = read_json(generation_file) if generation_file.exists() else {}
+    generation = read_optional_json(folder / "generation_config.json")
     if generation.get("eos_token_id") is None and config.eos_token_ids:
         generation["eos_token_id"] = list(config.eos_token_ids)
-    if dummy and gguf:
-        raise StartupError("--load-format dummy is for models without weights, but this is a GGUF file: leave it out")
     if dummy:
         return Checkpoint(settings.model, folder, config, generation, DummyWeights(config.dtype, settings.seed), None)
     stored = gguf or _open_safetensors(folder, settings.model, config.quantization)
@@ -94,26 +91,55 @@ def open_checkpoint(settings: EngineSettings) -> Checkpoint:
     return Checkpoint(settings.model, folder, config, generation, weights, weights.shapes)
 
 
+def _is_gguf(model: str) -> bool:
+    return Path(model).suffix.lower() == ".gguf" and not os.path.isdir(os.path.expanduser(model))
+
+
+def _config_for(folder: Path, settings: EngineSettings) -> ModelConfig:
+    config = read_config(folder, settings.hf_overrides, settings.max_model_len, settings.runner)
+    pooling = config.pooling
+    # Transformers' AutoModel fills the cache without that file, and many encoders pool by the mean.
+    if pooling and pooling.rows == "first" and not pooling.reranks and not (folder / MODULES_FILE).exists():
+        logger.warning(
+            "%s has no %s to say how it pools, so it gives %s. If it is a model of sentence-transformers, "
+            "the copy is incomplete: fetch the rest with `hf download`",
+            settings.model,
+            MODULES_FILE,
+            pooling,
+        )
+    asked = settings.max_model_len or 0
+    stretchable = not config.learned_positions  # those just end
+    if asked > config.context and stretchable and variable_is_on("VLLM_ALLOW_LONG_MAX_MODEL_LEN"):
+        logger.warning("VLLM_ALLOW_LONG_MAX_MODEL_LEN is set: expect nonsense past %d tokens", config.context)
+        return replace(config, context=asked)
+    return config
+
+
 def _open_safetensors(folder: Path, model: str, quantization: Quantization | None) -> Shards | PackedWeights:
     shards = Shards(folder, model, packed=quantization is not None)
     return PackedWeights(shards, quantization) if quantization else shards
 
 
 def is_downloaded(settings: EngineSettings) -> bool:
-    return not needs_download(settings.model, **_wanted(settings))
+    return _is_gguf(settings.model) or not needs_download(settings.model, **_wanted(settings))
 
 
 def tokenizer_folder(checkpoint: Checkpoint, settings: EngineSettings) -> Path:
-    if _wanted(settings)["tokenizer"]:
+    if _has_own_tokenizer(settings):
         return checkpoint.folder
     own = {"weights": False, "config": False, "tokenizer": True, "revision": settings.tokenizer_revision}
     return locate(settings.tokenizer or settings.model, **_wanted(settings) | own)
 
 
+def _has_own_tokenizer(settings: EngineSettings) -> bool:
+    same_revision = not settings.tokenizer_revision or _is_gguf(settings.model)  # a file has only one
+    return settings.tokenizer in (None, settings.model) and same_revision
+
+
 def _wanted(settings: EngineSettings) -> dict[str, Any]:
     return {
         "weights": settings.load_format != "dummy",
-        "tokenizer": settings.tokenizer in (None, settings.model) and not settings.tokenizer_revision,
+        "tokenizer": _has_own_tokenizer(settings),
         "revision": settings.revision,
         "download_dir": settings.download_dir,
         "token": settings.hf_token,

@@ -78,7 +78,8 @@ def make_codes(coding: Coding, codes: NDArray[np.uint8], scales: NDArray[Any], z
     """`scales` and `zeros` have, or broadcast to, a value for each output and stored group."""
     outputs, inputs = codes.shape
     bits = np.ascontiguousarray(scales, np.float32).view(np.int32)
-    words = (bits + (ZERO_MASK + 1) // 2) & ~ZERO_MASK | np.rint(np.multiply(zeros, float(ZERO_STEPS))).astype(np.int32)
-    words = np.broadcast_to(words, (outputs, -(-inputs // stored_group)))
+    scale_bits = (bits + (ZERO_MASK + 1) // 2) & ~ZERO_MASK  # rounded to nearest
+    zero_bits = np.rint(np.multiply(zeros, float(ZERO_STEPS))).astype(np.int32)
+    words = np.broadcast_to(scale_bits | zero_bits, (outputs, -(-inputs // stored_group)))
     chosen = words[:, np.arange(0, inputs, coding.group) // stored_group]
     return Codes(coding, np.ascontiguousarray(codes), np.ascontiguousarray(chosen))

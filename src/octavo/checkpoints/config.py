@@ -55,6 +55,7 @@ class ModelConfig:
     vocab_size: int
     context: int  # the longest sequence that the model is meant for
     learned_positions: int  # 0 with rope
+    unused_positions: int  # rows of their table that come before those
     segments: int  # kinds of text that an encoder tells apart
     hidden_size: int
     intermediate_size: int
@@ -84,10 +85,10 @@ def read_config(
     try:
         name = family_name(content | overrides)
         family = FAMILIES[name]
-        keys = Keys(in_llama_words(family, overridden({**family.defaults, **flattened(content)}, flattened(overrides))))
-        pooling = read_pooling(
-            folder, keys, encoder=family.encoder, asked={"pooling": True, "generate": False}.get(runner)
-        )
+        stated = overridden({**family.defaults, **flattened(content)}, flattened(overrides))
+        keys = Keys(in_llama_words(family, stated))
+        asked = {"pooling": True, "generate": False}.get(runner)
+        pooling = read_pooling(folder, keys, encoder=family.encoder, asked=asked)
         return _parse(name, keys, served, pooling, read_quantization(folder, keys))
     except StartupError as error:
         raise StartupError(f"{path}{' with --hf-overrides' if overrides else ''}: {error}") from None
@@ -97,11 +98,7 @@ def _parse(
     name: str, keys: Keys, served: int | None, pooling: PoolingConfig | None, quantization: Quantization | None
 ) -> ModelConfig:
     family = FAMILIES[name]
-    if (kind := keys.content.get("position_embedding_type", "absolute")) != "absolute" and family.encoder:
-        raise StartupError(f"the position_embedding_type {kind} is not supported; choose a model with absolute ones")
-    for key, value in (_FIXED | ({"is_decoder": False} if family.encoder else {"is_causal": True})).items():
-        if keys.switch(key, value) != value:
-            raise StartupError(f"{key} is not supported when it is {str(not value).lower()}; choose another model")
+    _refuse_other_arithmetic(family, keys)
     if (activation := str(keys.content.get("hidden_act", "silu"))) not in _ACTIVATIONS:
         raise StartupError(
             f"the activation {activation!r} is not supported; choose a model with {', '.join(_ACTIVATIONS)}"
@@ -135,6 +132,7 @@ def _parse(
         vocab_size=keys.count("vocab_size"),
         context=min(context, served or pooling.context or context) if pooling else context,
         learned_positions=0 if family.rope_theta else positions,
+        unused_positions=unused,
         segments=keys.count("type_vocab_size") if family.encoder else 0,
         hidden_size=hidden_size,
         intermediate_size=keys.count("intermediate_size", 4 * hidden_size if name == "gpt2" else None),
@@ -156,9 +154,19 @@ def _parse(
     )
 
 
+def _refuse_other_arithmetic(family: Family, keys: Keys) -> None:
+    if (kind := keys.content.get("position_embedding_type", "absolute")) != "absolute" and family.encoder:
+        raise StartupError(f"the position_embedding_type {kind} is not supported; choose a model with absolute ones")
+    direction = {"is_decoder": False} if family.encoder else {"is_causal": True}
+    for key, value in (_FIXED | direction).items():
+        if keys.switch(key, value) != value:
+            raise StartupError(f"{key} is not supported when it is {str(not value).lower()}; choose another model")
+
+
 def _layer_types(family: Family, keys: Keys) -> list[str]:
     layers = keys.count("num_hidden_layers", most=_MOST_LAYERS)
-    implied = [LAYER_TYPES["sliding_window" in keys.content and family.slides(keys, layer)] for layer in range(layers)]
+    slides = ("sliding_window" in keys.content and family.slides(keys, layer) for layer in range(layers))
+    implied = ["sliding_attention" if each else "full_attention" for each in slides]
     kinds = keys.content.get("layer_types", implied)
     if not isinstance(kinds, list) or len(kinds) != layers or any(kind not in LAYER_TYPES for kind in kinds):
         raise StartupError(f"layer_types must give {' or '.join(LAYER_TYPES)} for each of the {layers} layers")

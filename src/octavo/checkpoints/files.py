@@ -14,8 +14,21 @@ def refuse_lfs_pointer(path: Path, beginning: bytes) -> None:
         raise StartupError(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull` in {path.parent}")
 
 
+def read_bytes(path: Path) -> bytes:
+    try:
+        raw = path.read_bytes()
+    except OSError as error:
+        raise unreadable(path, error) from None
+    refuse_lfs_pointer(path, raw)
+    return raw
+
+
 def read_json(path: Path) -> dict[str, Any]:
     return dict(_read(path, dict, "object"))
+
+
+def read_optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
 
 
 def read_json_list(path: Path) -> list[Any]:
@@ -24,11 +37,7 @@ def read_json_list(path: Path) -> list[Any]:
 
 def _read(path: Path, kind: type, name: str) -> Any:
     """A JSON file in UTF-8 or UTF-16, with or without a byte order mark."""
-    try:
-        raw = path.read_bytes()
-    except OSError as error:
-        raise unreadable(path, error) from None
-    refuse_lfs_pointer(path, raw)
+    raw = read_bytes(path)
     try:
         content = json.loads(raw)
     except (ValueError, RecursionError) as error:

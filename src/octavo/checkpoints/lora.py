@@ -25,6 +25,7 @@ _OTHER_ARITHMETIC = (
     *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "modules_to_save", "layer_replication"),
     *("alora_invocation_tokens", "trainable_token_indices", "target_parameters", "arrow_config"),
 )
+_STARTS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 # On a GPU every row meets every adapter, times zero, so one infinite weight would spoil all answers.
 _LARGEST_WEIGHT = np.finfo(np.float16).max
 _REMEDY = "merge the adapter into its model with PEFT's merge_and_unload"
@@ -58,10 +59,10 @@ def _refuse_other_arithmetic(keys: Keys) -> None:
     given = keys.content
     if (kind := str(given.get("peft_type", "LORA"))).upper() != "LORA":
         raise StartupError(f"its peft_type is {kind}, but only LORA is supported")
-    found = [key for key in _OTHER_ARITHMETIC if given.get(key)] + ["bias"] * (given.get("bias", "none") != "none")
-    if re.match(
-        "pissa|olora|corda|loftq|lora_ga", str(given.get("init_lora_weights")).lower()
-    ):  # these change the base
+    found = [key for key in _OTHER_ARITHMETIC if given.get(key)]
+    if given.get("bias", "none") != "none":
+        found.append("bias")
+    if str(given.get("init_lora_weights")).lower().startswith(_STARTS_THAT_CHANGE_THE_BASE):
         found.append("init_lora_weights")
     if found:
         raise StartupError(f"{found[0]}={given[found[0]]} is not supported: {_REMEDY}")
@@ -79,7 +80,8 @@ def _read_matrices(
     if not modules:
         raise StartupError("it holds no tensor: save it again")
     for module, pair in modules.items():
-        if len(pair) < 2 or (rank := shapes[pair["A"]][0]) != shapes[pair["B"]][1] or not rank:
+        rank = shapes[pair["A"]][0] if len(pair) == 2 else 0
+        if not rank or rank != shapes[pair["B"]][1]:
             raise StartupError(f"lora_A and lora_B of {module} do not belong together: save it again")
         if rank > most_rank:
             raise StartupError(f"its rank is {rank}, but --max-lora-rank is {most_rank}: raise that")

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from octavo.checkpoints.codes import ALL_ROWS, Codes, Coding, group_within, make_codes
 from octavo.checkpoints.quantization import Quantization
-from octavo.checkpoints.shards import Shards
+from octavo.checkpoints.shards import FLOAT_TYPES, Shards
 from octavo.checkpoints.tensors import Shape, Tensor
 from octavo.core.errors import StartupError
 
@@ -23,6 +23,7 @@ _SCALES = ("weight_scale", "weight_scale_inv", "weight_zero_point")
 _STATIC_SCALES = {
     f"{of}_{part}" for of in ("input", "output", "q", "k", "v", "kv", "prob") for part in ("scale", "zero_point")
 }
+_FLOATS = tuple(FLOAT_TYPES)
 _AWQ_FIELDS = (0, 4, 1, 5, 2, 6, 3, 7)  # where a word holds each of its outputs
 _WORDS_AT_ONCE = 16  # of a row that is being transposed: one cache line
 
@@ -53,9 +54,6 @@ class _Parts:
 
     def floats(self, part: str) -> NDArray[np.float32]:
         return self._shards.read(f"{self._module}.{part}", self.shapes[part]).to_float32()
-
-
-_FLOATS = ("F16", "BF16", "F32")
 
 
 def _unpack(words: NDArray[Any], bits: int) -> NDArray[np.uint8]:

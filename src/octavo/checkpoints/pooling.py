@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from octavo.checkpoints.files import read_json, read_json_list
+from octavo.checkpoints.files import read_json, read_json_list, read_optional_json
 from octavo.checkpoints.keys import Keys
 from octavo.core.errors import StartupError
 from octavo.core.step import Pooling
@@ -27,17 +27,16 @@ class PoolingConfig:
     context: int | None = None
 
     def __str__(self) -> str:
+        if self.reranks:
+            return "a score for each pair of texts"
         rows = "the mean of all tokens" if self.rows == "mean" else f"the {self.rows} token"
-        return (
-            "a score for each pair of texts"
-            if self.reranks
-            else f"embeddings from {rows}" + ", normalized" * self.normalize
-        )
+        return f"embeddings from {rows}, normalized" if self.normalize else f"embeddings from {rows}"
 
 
 def read_pooling(folder: Path, keys: Keys, *, encoder: bool, asked: bool | None) -> PoolingConfig | None:
     """`asked` is --runner: whether to pool, or None for what the files say."""
-    architecture = str(names[0]) if isinstance(names := keys.content.get("architectures"), list) and names else ""
+    names = keys.content.get("architectures")
+    architecture = str(names[0]) if isinstance(names, list) and names else ""
     has_modules = (folder / MODULES_FILE).exists()
     headless = encoder or (architecture.endswith("Model") and "LMHead" not in architecture)
     if asked is False and headless:
@@ -56,7 +55,7 @@ def read_pooling(folder: Path, keys: Keys, *, encoder: bool, asked: bool | None)
 
 
 def _optional(path: Path) -> Keys:
-    return Keys(read_json(path) if path.exists() else {})
+    return Keys(read_optional_json(path))
 
 
 def _context(folder: Path) -> int | None:

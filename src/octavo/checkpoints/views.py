@@ -106,7 +106,7 @@ def _views_of(stored: str, shape: Shape, config: ModelConfig) -> Iterator[tuple[
     if config.pooling and name.startswith(("layers.", "embed_tokens.", "norm.")):  # saved without a head
         name = f"model.{name}"
     if config.family == "xlm-roberta" and name.endswith("position_embeddings.weight") and shape:
-        unused = max(shape[0] - config.learned_positions, 0)
+        unused = config.unused_positions
         yield name, replace(whole, shape=(shape[0] - unused, *shape[1:]), first_row=unused)
     elif config.family.startswith("gemma") and name.endswith("norm.weight"):
         yield name, replace(whole, plus_one=True)

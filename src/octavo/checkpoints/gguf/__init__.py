@@ -1,10 +1,12 @@
 """GGUF files. The `gguf` package reads the container; the rest of octavo sees the files of a usual model."""
 
 import json
+import os
 import tempfile
 import weakref
 from pathlib import Path
 
+from octavo.checkpoints.files import refuse_lfs_pointer, unreadable
 from octavo.checkpoints.gguf.config import config_of, generation_config_of
 from octavo.checkpoints.gguf.container import read_container
 from octavo.checkpoints.gguf.tokenizer import tokenizer_config_of, tokenizer_of
@@ -12,8 +14,15 @@ from octavo.checkpoints.gguf.weights import GgufWeights
 from octavo.core.errors import StartupError
 
 
-def open_gguf(path: Path, model: str, *, tokenizer: bool) -> tuple[Path, GgufWeights]:
+def open_gguf(model: str, *, tokenizer: bool) -> tuple[Path, GgufWeights]:
     """The weights, and a folder with the config and the tokenizer that lasts as long as they do."""
+    path = Path(os.path.expanduser(model))
+    try:
+        with path.open("rb") as file:
+            beginning = file.read(64)
+    except OSError as error:
+        raise unreadable(path, error) from None
+    refuse_lfs_pointer(path, beginning)
     try:
         metadata, tensors = read_container(path)
         config = config_of(metadata, tensors)

@@ -6,7 +6,7 @@ from typing import Any
 import gguf
 import numpy as np
 
-from octavo.checkpoints.files import refuse_lfs_pointer, unreadable
+from octavo.checkpoints.files import unreadable
 from octavo.checkpoints.keys import Keys
 from octavo.core.errors import StartupError
 
@@ -34,12 +34,8 @@ class _Reader(gguf.GGUFReader):
 def read_container(path: Path) -> tuple[Keys, dict[str, Any]]:
     """The metadata, and the tensors by name."""
     try:
-        with path.open("rb") as file:
-            refuse_lfs_pointer(path, file.read(64))
         reader = _Reader(path)
         metadata = Keys({name: field.contents() for name, field in reader.fields.items()})
-    except StartupError:
-        raise
     except OSError as error:
         raise unreadable(path, error) from None
     except (ValueError, KeyError, IndexError, OverflowError, MemoryError, RecursionError) as error:
@@ -49,9 +45,8 @@ def read_container(path: Path) -> tuple[Keys, dict[str, Any]]:
     if metadata.count("split.count", 1, least=0) > 1:
         raise StartupError("it is one of several parts: join them with llama-gguf-split --merge")
     damaged = [key for key, value in metadata.content.items() if not _has_its_type(key, value)]
-    if damaged := damaged + [
-        tensor.name for tensor in reader.tensors if not (tensor.shape.size and tensor.shape.all())
-    ]:
+    damaged += [tensor.name for tensor in reader.tensors if not (tensor.shape.size and tensor.shape.all())]
+    if damaged:
         raise StartupError(f"its {damaged[0]} is damaged: download or convert it again")
     return metadata, {tensor.name: tensor for tensor in reader.tensors}
 

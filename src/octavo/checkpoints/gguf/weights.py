@@ -56,7 +56,8 @@ class GgufWeights:
         """The `rows` of queries or keys must be whole heads."""
         kind, _, stored = self._entries[name]
         blocks = self._in_order(name, stored.map()[rows])
-        (coding, unpack), outputs = BLOCK_TYPES[kind.name], int(np.prod(blocks.shape[:-1]))
+        coding, unpack = BLOCK_TYPES[kind.name]
+        outputs = int(np.prod(blocks.shape[:-1]))
         codes, scales, zeros = unpack(blocks.reshape(-1, gguf.GGML_QUANT_SIZES[kind][1]))
         scales, zeros = (np.broadcast_to(values, scales.shape).reshape(outputs, -1) for values in (scales, zeros))
         return make_codes(coding, codes.reshape(outputs, -1), scales, zeros, coding.group)
@@ -71,11 +72,8 @@ class GgufWeights:
         """Llama's rope turns neighbouring dimensions in GGUF, so its heads' halves are interleaved there."""
         if not self._interleaved_head or not re.search(r"\.[qk]_proj\.", name):
             return rows
-        return (
-            rows.reshape(len(rows) // self._interleaved_head, self._interleaved_head // 2, 2, -1)
-            .swapaxes(1, 2)
-            .reshape(rows.shape)
-        )
+        pairs = rows.reshape(len(rows) // self._interleaved_head, self._interleaved_head // 2, 2, -1)
+        return pairs.swapaxes(1, 2).reshape(rows.shape)
 
 
 def _plain_name(name: str) -> str:
@@ -83,7 +81,8 @@ def _plain_name(name: str) -> str:
     match = re.fullmatch(r"(?:blk\.(\d+)\.)?(\w+)\.(weight|bias)", name)
     if not match or match[2] not in _NAMES:
         return name
-    return f"{f'model.layers.{match[1]}.' if match[1] else ''}{_NAMES[match[2]]}.{match[3]}"
+    layer, module, part = match.groups()
+    return f"model.layers.{layer}.{_NAMES[module]}.{part}" if layer else f"{_NAMES[module]}.{part}"
 
 
 def _entry(path: Path, tensor: Any) -> _Entry:
