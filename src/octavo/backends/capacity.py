@@ -93,5 +93,16 @@ def fit_capacity(
         logger.warning("The KV pool limits the context to %d of the model's %d tokens: %s", room, model_context, remedy)
     sized_by_user = settings.num_gpu_blocks_override or settings.kv_cache_memory_bytes
     idle_pages = pages if sized_by_user or idle_bytes is None else min(pages, idle_bytes // page_bytes)
-    step, adapters = (limits.sequences, limits.rows, limits.logit_rows), settings.max_loras * settings.enable_lora
-    return Capacity(settings.block_size, pages, idle_pages, context, *step, overlaps, limits.pooling, adapters, windows)
+    return Capacity(
+        page_size=settings.block_size,
+        pages=pages,
+        idle_pages=idle_pages,
+        context=context,
+        sequences=limits.sequences,
+        rows=limits.rows,
+        logit_rows=limits.logit_rows,
+        overlaps=overlaps,
+        pooling=limits.pooling,
+        adapters=settings.max_loras if settings.enable_lora else 0,
+        windows=windows,
+    )

@@ -145,11 +145,10 @@ _Field = TypeVar("_Field")
 
 def _fields_of_type(op: Op, kind: type[_Field]) -> Iterator[_Field]:
     for field in fields(op):
-        content = getattr(op, field.name)
         if field.name != "out":
-            yield from (
-                item for item in (content if isinstance(content, tuple) else (content,)) if isinstance(item, kind)
-            )
+            content = getattr(op, field.name)
+            items = content if isinstance(content, tuple) else (content,)
+            yield from (item for item in items if isinstance(item, kind))
 
 
 def inputs_of(op: Op) -> tuple[Value, ...]:
@@ -204,6 +203,11 @@ class Program:
     @property
     def weights(self) -> tuple[Weight, ...]:
         return tuple(dict.fromkeys(weight for op in self.ops for weight in weights_of(op)))
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """What a checkpoint must hold."""
+        return {weight.name: weight.shape for weight in self.weights}
 
 
 class Ops:

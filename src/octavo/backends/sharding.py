@@ -62,7 +62,8 @@ def _widths(shares: list[slice]) -> tuple[int, ...]:
 
 class _Splitter:
     def __init__(self, program: Program, weights: WeightSource, shard: Shard) -> None:
-        self._program, self._weights, (self._rank, self._size) = program, weights, shard
+        self._program, self._weights = program, weights
+        self._rank, self._size = shard
         self._readers = {value: op for op in program.ops for value in inputs_of(op)}
         self._kept: dict[Value, Kept] = {}  # the columns that this rank has of a value
         self.narrowed: dict[Value, Value] = {}  # what stands for those

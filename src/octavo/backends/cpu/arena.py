@@ -11,6 +11,8 @@ from octavo.backends.cpu.fusion import FusedOp, Matmul, Part, matmuls_of
 from octavo.backends.cpu.precision import Precision
 from octavo.core.step import Floats
 
+_ALIGNMENT = 64  # bytes, which the kernels require of a matrix
+
 
 def padded(width: int) -> int:
     return -(-width // _native.CHUNK) * _native.CHUNK
@@ -30,20 +32,20 @@ class Arena:
         def layout(part: Part) -> tuple[_native.WeightFormat, int, int, bool]:
             return precision.weights[part], part.weight.shape[0], part.weight.shape[1], part.up is not None
 
-        def grouping(part: Part) -> tuple[int, NDArray[np.int32] | None]:
-            coding = precision.codings.get(part)
-            return (coding.group, coding.columns) if coding else (0, None)
+        def group(part: Part) -> int:
+            return precision.codings[part].group if part in precision.codings else 0
+
+        def order(part: Part) -> NDArray[np.int32] | None:
+            return precision.codings[part].columns if part in precision.codings else None
 
         def sizes(op: Matmul) -> list[int]:
+            """In bytes: the multipliers, each part's bias, and each part's matrix."""
             biases = [4 * padded(part.bias.shape[0]) if part.bias else 0 for part in op.parts]
-            return [
-                4 * padded(op.x.width),
-                *biases,
-                *(machine.matrix_bytes(*layout(p), grouping(p)[0]) for p in op.parts),
-            ]
+            matrices = [machine.matrix_bytes(*layout(part), group(part)) for part in op.parts]
+            return [4 * padded(op.x.width), *biases, *matrices]
 
         matmuls = matmuls_of(ops)
-        ends = np.cumsum([-(-size // 64) * 64 for op in matmuls for size in sizes(op)])
+        ends = np.cumsum([-(-size // _ALIGNMENT) * _ALIGNMENT for op in matmuls for size in sizes(op)])
         self.memory: NDArray[np.uint8] = _native.allocate(int(ends.max(initial=0)))
         pieces = iter(np.split(self.memory, ends[:-1]))
         self.matmuls: dict[Matmul, PackedMatmul] = {}
@@ -51,7 +53,7 @@ class Arena:
             multipliers, *vectors = (next(pieces).view(np.float32) for _ in range(1 + len(op.parts)))
             biases = [vector if vector.size else None for vector in vectors]
             matrices = [
-                machine.matrix(next(pieces), *layout(p), bias, *grouping(p))
-                for p, bias in zip(op.parts, biases, strict=True)
+                machine.matrix(next(pieces), *layout(part), bias, group(part), order(part))
+                for part, bias in zip(op.parts, biases, strict=True)
             ]
             self.matmuls[op] = PackedMatmul(multipliers, matrices, biases)

@@ -10,7 +10,7 @@ from octavo.backends.cpu.adapters import AdapterPacker
 from octavo.backends.cpu.joins import Joins
 from octavo.backends.cpu.lowering import KVPool, Lowering
 from octavo.backends.cpu.machines import machine_for
-from octavo.backends.cpu.needs import RUNTIME_BYTES, instruction_set, lay_out
+from octavo.backends.cpu.needs import RUNTIME_BYTES, Layout, instruction_set, lay_out
 from octavo.backends.cpu.packing import pack
 from octavo.backends.cpu.sampler import sample
 from octavo.backends.program import Program
@@ -78,7 +78,7 @@ def load(
     isa, threads = instruction_set(), settings.threads or platform.usable_cores()
     machine, memory = machine_for(isa, threads), platform.usable_memory()
     layout = lay_out(machine, program, weights, settings, model_context, memory)
-    ops, precision, arena, groups, needs = layout.ops, layout.precision, layout.arena, layout.groups, layout.needs
+    needs, groups = layout.needs, layout.groups
     fixed = needs.weights + needs.work_space + RUNTIME_BYTES
     allowed = int(memory * settings.gpu_memory_utilization)
     if fixed >= allowed:
@@ -97,23 +97,41 @@ def load(
         idle_bytes=needs.idle_bytes,
     )
 
-    # Unquantized weights pack as fast as they would be read.
-    cached = (precision.rotated or precision.codings) and weights.identity is not None
-    entry = weight_cache.entry_path(weights.identity, isa, ops, list(precision.weights.values()))
-    found = bool(cached and weight_cache.read_entry(entry, arena.memory, threads))
     joins = Joins(program, ranks) if ranks else None
-    if not (all(ranks.least(found)) if ranks else found):  # ranks pack together or not at all
-        pack(machine, ops, weights, arena, precision, joins)
-        if cached:
-            label = f"{weights.name}\n{precision.description.partition(',')[0]}, {isa}"
-            weight_cache.write_entry(entry, arena.memory, threads, label, settings.weight_cache_size)
+    _fill_arena(machine, layout, weights, joins, isa=isa, threads=threads, cache_size=settings.weight_cache_size)
 
     places = [_native.allocate(capacity.pages * needs.page_bytes // groups.depth) for _ in range(groups.depth)]
-    pool = KVPool(precision.cache, capacity.page_size, capacity.pages, groups, places)
-    lowering = Lowering(machine, weights, arena, pool, layout.buffers, joins)
-    native = lowering.lower(ops)
-    packer = AdapterPacker(native, lowering, ops if capacity.adapters else (), exact=settings.dtype != "auto")
+    pool = KVPool(layout.precision.cache, capacity.page_size, capacity.pages, groups, places)
+    lowering = Lowering(machine, weights, layout.arena, pool, layout.buffers, joins)
+    native = lowering.lower(layout.ops)
+    packer = AdapterPacker(native, lowering, layout.ops if capacity.adapters else (), exact=settings.dtype != "auto")
     slots = AdapterSlots(capacity.adapters, packer.load)
     name = f"{isa}, {threads} thread{'s' * (threads > 1)}, {memory / 1e9:.1f} GB"
     loaded = _Loaded(machine, native, slots, layout.buffers[program.tail[-1].out], program.width, joins)
-    return CpuExecutor(loaded, capacity, Device("cpu", name, precision.description, batch_invariant=True))
+    return CpuExecutor(loaded, capacity, Device("cpu", name, needs.precision, batch_invariant=True))
+
+
+def _fill_arena(
+    machine: _native.Machine,
+    layout: Layout,
+    weights: WeightSource,
+    joins: Joins | None,
+    *,
+    isa: str,
+    threads: int,
+    cache_size: int,
+) -> None:
+    """From the weight cache, or else by packing."""
+    ops, precision, arena = layout.ops, layout.precision, layout.arena
+    # Unquantized weights pack as fast as they would be read.
+    cacheable = bool(precision.rotated or precision.codings) and weights.identity is not None
+    entry = weight_cache.entry_path(weights.identity, isa, ops, list(precision.weights.values()))
+    found = cacheable and weight_cache.read_entry(entry, arena.memory, threads)
+    if joins:  # ranks pack together or not at all
+        found = all(joins.ranks.least(found))
+    if found:
+        return
+    pack(machine, ops, weights, arena, precision, joins)
+    if cacheable:
+        label = f"{weights.name}\n{precision.description.partition(',')[0]}, {isa}"
+        weight_cache.write_entry(entry, arena.memory, threads, label, cache_size)

@@ -66,14 +66,15 @@ def lay_out(
     buffers = assign_buffers(ops, limits.rows, limits.logit_rows)
     tables = sum(math.prod(op.table.shape) for op in ops if isinstance(op, Embed))
     groups = cache_groups(program, settings.max_model_len or model_context)
+    layer_bytes = layer_page_bytes(machine, program.attentions[0], precision.cache, settings.block_size)
     found = Needs(
-        precision.description,
-        arena.memory.nbytes + tables * (4 if weights.dtype == "float32" else 2),
-        sum({id(buffer): buffer.nbytes for buffer in buffers.values()}.values()),
-        groups.depth * layer_page_bytes(machine, program.attentions[0], precision.cache, settings.block_size),
-        groups.windows,
-        limits,
-        max(_LEAST_IDLE_BYTES, memory // 10),
+        precision=precision.description,
+        weights=arena.memory.nbytes + tables * (4 if weights.dtype == "float32" else 2),
+        work_space=sum({id(buffer): buffer.nbytes for buffer in buffers.values()}.values()),  # values share buffers
+        page_bytes=groups.depth * layer_bytes,
+        windows=groups.windows,
+        limits=limits,
+        idle_bytes=max(_LEAST_IDLE_BYTES, memory // 10),
     )
     return Layout(ops, precision, arena, buffers, groups, found)
 

@@ -40,12 +40,15 @@ class Rehearsal:
         joins: Joins | None = None,
     ) -> None:
         self._machine, self._weights, self.buffers, self._joins = machine, weights, buffers, joins
-        attentions, (count, length) = [op for op in ops if isinstance(op, Attention)], tokens.shape
-        page_size, pages = padded(length), np.arange(count, dtype=np.int32)
+        attentions = [op for op in ops if isinstance(op, Attention)]
+        count, length = tokens.shape
+        page_size = padded(length)  # each sequence has one page
         cells = _native.allocate(count * layer_page_bytes(machine, attentions[0], cache, page_size))
         self._pool = KVPool(cache, page_size, count, CacheGroups.shared_by(len(attentions)), [cells])
         rows = joins.own_tokens(tokens.ravel()) if joins else tokens.ravel()
-        self._step = rows, np.zeros_like(pages), np.full_like(pages, length), pages[:, None], pages[:0]
+        starts, lengths = np.zeros(count, np.int32), np.full(count, length, np.int32)
+        page_tables, no_logit_rows = np.arange(count, dtype=np.int32)[:, None], np.zeros(0, np.int32)
+        self._step = rows, starts, lengths, page_tables, no_logit_rows
 
     def run(self, op: FusedOp, arena: Arena) -> None:
         lowering = Lowering(self._machine, self._weights, arena, self._pool, self.buffers, self._joins)
@@ -81,9 +84,11 @@ def pack(
     precision: Precision,
     joins: Joins | None = None,
 ) -> None:
-    """The probe passes through all ranks, so they all take part if one needs it."""
-    needed = joins.ranks.least(not precision.rotated) == [False] if joins else precision.rotated
-    probe, final = _Probe(machine, ops, weights, joins) if needed else None, {id(op) for op in final_ops(ops)}
+    unprobed = not precision.rotated
+    if joins:  # the probe passes through all ranks, so they all take part if one needs it
+        unprobed = all(joins.ranks.least(unprobed))
+    probe = None if unprobed else _Probe(machine, ops, weights, joins)
+    final = {id(op) for op in final_ops(ops)}
     total = sum(part.size for op in arena.matmuls for part in op.parts)
     with progress(2 * total, "Packing weights", BYTES) as advance:
         for op in ops:

@@ -11,7 +11,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
 def usable_cores(root: Path = _ROOT) -> int:
-    """The physical cores in the affinity mask, or fewer if a cgroup's quota pays for fewer."""
+    """The CPUs in the affinity mask (above eight, its physical cores), or fewer if a cgroup's quota pays for fewer."""
     cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
     topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     # Two threads of one core share its multipliers, but not its wait for memory, which a few cores cannot saturate.
