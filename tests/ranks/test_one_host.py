@@ -3,19 +3,22 @@
 import os
 import signal
 import socket
-from contextlib import closing
+from contextlib import ExitStack, closing
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from octavo.checkpoints import open_checkpoint
 from octavo.cli import main
-from octavo.core.errors import EngineError, StartupError
+from octavo.core.errors import DeviceMemoryError, EngineError, StartupError
+from octavo.core.executor import Device
 from octavo.core.keywords import engine_settings
 from octavo.executors import open_executor
 from octavo.executors.parallel import seats
+from octavo.executors.parallel.leader import ParallelExecutor
 from tests.ranks.processes import SMALL, alive, octavo, ranks_under, until
-from tests.support import VOCABULARY, score
+from tests.support import VOCABULARY, plan_of, score
 
 TOKENS = np.random.default_rng(7).integers(VOCABULARY, size=70).tolist()
 
@@ -37,6 +40,26 @@ def test_two_ranks_match_one_until_one_is_killed(tiny_llama):
         with pytest.raises(EngineError, match="rank 1 was lost"):
             score(two, TOKENS, VOCABULARY)
         assert "rank 1 was lost" in two.failure
+
+
+@pytest.mark.parametrize(
+    ("error", "lost", "raised", "message"),
+    [
+        (RuntimeError("connection reset"), "rank 1 was lost", EngineError, "rank 1 was lost"),
+        (DeviceMemoryError("full"), None, EngineError, "rank 0 failed in a step .*full"),
+        (RuntimeError("a bug"), None, RuntimeError, "a bug"),
+    ],
+)
+def test_a_failed_step_ends_all_ranks_and_only_a_bug_keeps_its_traceback(error, lost, raised, message):
+    share, group = mock.Mock(), mock.Mock()
+    share.executor.device, share.executor.submit.side_effect = Device("cuda", "a card", "", False), error
+    group.links.failure = None
+    group.links.diagnose = lambda: setattr(group.links, "failure", lost)
+    executor = ParallelExecutor(share, group, ExitStack())
+    with pytest.raises(raised, match=message) as caught:
+        executor.submit(plan_of(TOKENS, 0, range(5)))
+    assert caught.type is raised and caught.value.__cause__ is None
+    assert "must be restarted" in executor.failure and group.links.close.called
 
 
 def test_a_following_host_ends_well_when_the_first_does(tiny_llama, tmp_path):

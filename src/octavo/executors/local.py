@@ -64,18 +64,15 @@ def misfits(program: Program, checkpoint: Checkpoint, settings: EngineSettings) 
         )
     asked, stored = settings.quantization, checkpoint.config.quantization
     if asked not in _ON_LOAD and not (stored and str(asked).startswith(stored.method)):
+        fact = f"in the format {stored.method}" if stored else "not quantized"
+        remedy = "leave it out" if stored else "leave it out, or give int4"
         problems.append(
-            f"--quantization {asked} names a checkpoint's format, but {checkpoint.name} is "
-            + (
-                f"in the format {stored.method}: leave it out"
-                if stored
-                else "not quantized: leave it out, or give int4"
-            )
+            f"--quantization {asked} names a checkpoint's format, but {checkpoint.name} is {fact}: {remedy}"
         )
     if settings.enable_lora and checkpoint.config.pooling:
         problems.append("--enable-lora is only for models that generate: merge the adapter into the model")
     try:
-        checkpoint.require({weight.name: weight.shape for weight in program.weights})
+        checkpoint.require(program.shapes)
     except StartupError as error:
         problems.append(str(error))
     return problems + (_rank_misfits(program, checkpoint, settings) if settings.tensor_parallel_size > 1 else [])

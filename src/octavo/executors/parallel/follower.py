@@ -37,10 +37,11 @@ def main() -> NoReturn:
     try:
         from octavo.executors.parallel.meeting import Meeting
 
-        if not (found := Meeting(seat)).claim():
+        found = Meeting(seat)
+        if not found.claim():
             logger.error("Another process has rank %d already: give each host its own --node-rank", seat.rank)
             os._exit(1)
-        meeting = found
+        meeting = found  # only now, since the complaint of a surplus process would stop the rightful ranks
         _run_steps(seat, meeting)
     except Exception as error:
         known = isinstance(error, OctavoError)

@@ -53,7 +53,8 @@ class Group:
         own, others, rows = self.shard.rank, self.links.others, len(part)
         room = self._room(rows * sum(widths))
         parts = [room[rows * a : rows * b].reshape(rows, b - a) for a, b in pairwise(accumulate(widths, initial=0))]
-        takers, takes = [rank for rank in others if everywhere or rank == 0], everywhere or own == 0
+        takers = [rank for rank in others if everywhere or rank == 0]
+        takes = everywhere or own == 0
         if takers:
             parts[own][:] = part
         else:

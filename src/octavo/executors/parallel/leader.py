@@ -71,10 +71,12 @@ class ParallelExecutor:
             links = self._group.links
             if type(error) is RuntimeError:  # torch's, perhaps of a collective
                 links.diagnose()
-            links.failure = links.failure or f"rank 0 failed in a step ({type(error).__name__}: {error})"
+            lost = links.failure
+            links.failure = lost or f"rank 0 failed in a step ({type(error).__name__}: {error})"
             links.close()
-            if isinstance(error, DeviceMemoryError) or type(error) is RuntimeError:
-                raise EngineError(links.failure) from error
+            # The engine would go on after a lack of memory, and torch's error does not say which rank was lost.
+            if isinstance(error, DeviceMemoryError) or (lost and type(error) is RuntimeError):
+                raise EngineError(links.failure) from None
             raise
 
     def sample(self, step: object, draws: Draws) -> PendingSamples:

@@ -45,7 +45,8 @@ class PlanWriter:
         if plan.adapters:
             for adapter in dict.fromkeys(filter(None, plan.adapters)):
                 if adapter not in self._sent:
-                    self._sent[adapter] = number, _ = next(self._numbers), self._share(adapter)
+                    number = next(self._numbers)
+                    self._sent[adapter] = number, self._share(adapter)
                     weakref.finalize(adapter, self._dropped.append, number)
                     new[number] = _written(adapter)
             numbers = [self._sent[adapter][0] if adapter else _NO_ADAPTER for adapter in plan.adapters]
