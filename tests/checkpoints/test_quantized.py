@@ -9,6 +9,7 @@ from safetensors.numpy import load_file
 from octavo.core.errors import StartupError
 from octavo.core.settings import EngineSettings
 from octavo.executors import open_executor
+from octavo.quantize import convert
 from tests.checkpoints.editing import edit_config, opened, save_tensors, tensors_of
 from tests.checkpoints.quantizers import LAYOUTS, quantize
 from tests.support import VOCABULARY, score, transformers_logprobs
@@ -102,3 +103,9 @@ def test_early_tools_describe_the_format_in_a_file_of_their_own(folder, layout, 
     (folder / file).write_text(json.dumps({k: v for k, v in LAYOUTS[layout][1].items() if k != "quant_method"}))
     edit_config(folder, "quantization_config")
     np.testing.assert_equal(tensors_of(folder)[f"{DOWN}.weight"], meant[f"{DOWN}.weight"])
+
+
+def test_calibration_says_when_it_reads_only_the_start_of_a_text(tiny_llama, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(convert, "_MOST_CHARACTERS", 1000)
+    convert.quantize(opened(tiny_llama), tmp_path / "out", None, "0 1 " * 300)
+    assert "first 1000 of the calibration text's 1200 characters" in caplog.text

@@ -1,5 +1,6 @@
 """From an unquantized checkpoint to a folder with 4-bit projections."""
 
+import logging
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -17,6 +18,8 @@ from octavo.quantize.awq import quantize_awq
 from octavo.quantize.output import Entry, appearing_whole, float_entry, packed_entries, write_checkpoint
 from octavo.quantize.rounding import Rounded, round_matrix
 from octavo.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")  # those that store their weights as the models name them
 _GROUPS = (128, 64, 32)
@@ -36,7 +39,7 @@ def quantize(checkpoint: Checkpoint, out: Path, group: int | None, calibration: 
             "with --quantization int4 instead"
         )
     program = record(config)
-    checkpoint.require({weight.name: weight.shape for weight in program.weights})
+    checkpoint.require(program.shapes)
     adaptable = program.adaptable
     projections = [weight for weight in program.weights if weight in adaptable and weight.name != HEAD]
     group = _group_size(projections, group)
@@ -50,7 +53,8 @@ def quantize(checkpoint: Checkpoint, out: Path, group: int | None, calibration: 
         results = quantize_awq(program, source, _sequences(checkpoint, calibration), group, divisors)
 
     with appearing_whole(out) as folder:
-        rounded, entries = {}, dict[str, Entry]()
+        rounded: dict[Weight, Rounded] = {}
+        entries: dict[str, Entry] = {}
         with progress(len(projections), "Quantizing", "matrices") as advance:
             for weight, result in results:
                 rounded[weight] = result
@@ -81,6 +85,10 @@ def _sequences(checkpoint: Checkpoint, text: str) -> Ints:
     """Spread evenly over the text. Each begins as a prompt would."""
     tokenizer, length = Tokenizer.from_folder(checkpoint.folder), min(_LENGTH, checkpoint.config.context)
     opening = [token for token in tokenizer.encode("") if token == tokenizer.bos_token_id][:1]
+    if len(text) > _MOST_CHARACTERS:
+        logger.warning(
+            "Only the first %d of the calibration text's %d characters are sampled", _MOST_CHARACTERS, len(text)
+        )
     ids = tokenizer.encode(text[:_MOST_CHARACTERS], add_special_tokens=False)
     if len(ids) < _LEAST_TOKENS:
         raise StartupError(f"the calibration text has {len(ids)} tokens, but needs {_LEAST_TOKENS}: give a longer one")

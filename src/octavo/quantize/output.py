@@ -80,10 +80,12 @@ def write_checkpoint(folder: Path, original: Path, entries: Mapping[str, Entry],
 
 
 def _write_safetensors(path: Path, entries: Mapping[str, Entry]) -> None:
-    ordered, end = sorted(entries.items(), key=lambda item: -item[1][1].itemsize), 0  # which keeps each aligned
+    ordered = sorted(entries.items(), key=lambda item: -item[1][1].itemsize)  # the widest first keeps each aligned
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    start = 0
     for name, (kind, data) in ordered:
-        header[name] = {"dtype": kind, "shape": data.shape, "data_offsets": [end, end := end + data.nbytes]}
+        header[name] = {"dtype": kind, "shape": data.shape, "data_offsets": [start, start + data.nbytes]}
+        start += data.nbytes
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     with path.open("wb") as file:
