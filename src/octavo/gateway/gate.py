@@ -11,18 +11,18 @@ from typing import Any
 
 from octavo.core.errors import InvalidRequestError
 from octavo.core.server_settings import FrontSettings, QueueLimits
-from octavo.gateway.budgets import Balance, Budgets, Charge, Usage, has_budget, limit_headers, refusal_for
+from octavo.gateway.budgets import Budgets, Usage, has_budget
 from octavo.gateway.pools import Pool, Turn, pool_for, read_pools
 from octavo.gateway.refusal import REJECTIONS, Refusal, expired, overloaded, too_late
-from octavo.gateway.tenants import Tenant, Tenants
+from octavo.gateway.reservation import Reservation
+from octavo.gateway.tenants import Tenants
 from octavo.gateway.ticket import Demand, Ticket
 
 logger = logging.getLogger(__name__)
 
-# For each choice of a request that names no length.
-FIRST_RESERVE, TOP_UP = 128, 64
 _FIRST_GUESS = 256  # at a tenant's usual length of output
-
+_ANSWERS_AVERAGED = 8  # in that length
+_LONGEST_EXPECTED = 1 << 30
 _MOST_TENANTS_COUNTED = 10_000  # a gateway's tenants are not in its replicas' files, so nothing else bounds them
 _RELOAD_SECONDS = 1.0
 
@@ -33,12 +33,10 @@ class _Held:
 
     choices: int = 0
     queued_tokens: int = 0
-    reserved: int | None = None  # tokens; None until the budget has been charged
+    reservation: Reservation | None = None
     in_pool: bool = False
     turn: Turn | None = None
     timer: asyncio.TimerHandle | None = None
-    top_up: asyncio.Task[None] | None = None
-    recount: asyncio.Task[Balance] | None = None
 
 
 class Gate:
@@ -90,52 +88,39 @@ class Gate:
             raise overloaded("max_num_queued_tokens", cause)
 
     async def require_budget(self, ticket: Ticket, demand: Demand) -> None:
-        """Takes what `admit` would reserve, and gives it back."""
-        if has_budget(tenant := ticket.tenant):
-            tokens = demand.prompt_tokens + _first_reserve(tenant, demand)
-            await self._charge_first(ticket, tokens)
-            await self.budgets.charge(tenant, Charge(ticket.id, -tokens, -1, -1, forced=True))
+        """Raises if the budget would make `admit` refuse the request now."""
+        if has_budget(ticket.tenant):
+            await Reservation(self.budgets, ticket, demand).probe()
 
     async def hold(self, ticket: Ticket, demand: Demand, needed: asyncio.Future[Any]) -> None:
         """Wait for something that must come before `admit`. That counts as time and room in the queue."""
-        self.require_room(demand.choices)
-        self._place(ticket, demand)
-        ticket.check()
-        self.load += demand.choices
+        self._enqueue(ticket, demand)
         try:
+            ticket.check()
             await _wait(ticket, needed)
         finally:
-            self.load -= demand.choices
+            self._dequeue(self.tickets[ticket])
             ticket.detach()
 
     async def admit(self, ticket: Ticket, demand: Demand) -> None:
         """Take room in the queue, the budget and a pool, and wait for the request's turn there."""
-        held, tenant, pool = self.tickets[ticket], ticket.tenant, self._place(ticket, demand)
-        self.require_room(demand.choices, demand.prompt_tokens)
-        pool.require_room()
-        held.choices, held.queued_tokens = demand.choices, demand.prompt_tokens
-        self.load += held.choices
-        self.queued_tokens += held.queued_tokens
-        if has_budget(tenant):
-            await self._reserve(ticket, held, demand)
+        held, pool = self.tickets[ticket], self._enqueue(ticket, demand)
+        if has_budget(ticket.tenant):
+            reservation = Reservation(self.budgets, ticket, demand)
+            await reservation.take()
+            held.reservation = reservation
         ticket.check()
-        held.turn, held.in_pool = pool.enter(tenant, demand.prompt_tokens + ticket.expected_tokens), True
+        held.turn = pool.enter(ticket.tenant, demand.prompt_tokens + ticket.expected_tokens)
+        held.in_pool = True
         if held.turn:
             await _wait(ticket, held.turn)
 
     async def recount(self, ticket: Ticket, prompt_tokens: int) -> None:
         """Correct an estimate of the prompt. Raises if the budget does not cover the difference."""
-        held, tenant, more = self.tickets[ticket], ticket.tenant, prompt_tokens - ticket.prompt_tokens
+        more = prompt_tokens - ticket.prompt_tokens
         ticket.prompt_tokens = prompt_tokens
-        if more and held.reserved is not None and (budget := tenant.tokens_per_minute):
-            if ticket.demand and ticket.allowance < math.inf:  # a first reserve that filled the bucket makes room
-                spare = max(0, min(held.reserved + more - budget, int(ticket.allowance) - ticket.demand.choices))
-                ticket.allowance, more = ticket.allowance - spare, more - spare
-            held.recount = asyncio.create_task(self._reserve_more(ticket, held, more))
-            balance = await asyncio.shield(held.recount)
-            if balance.short:
-                raise refusal_for(tenant, held.reserved + more, balance._replace(tokens=balance.tokens + held.reserved))
-            ticket.headers |= limit_headers(tenant, balance)
+        if reservation := self.tickets[ticket].reservation:
+            await reservation.recount(more)
 
     def note_output(self, ticket: Ticket, tokens: int) -> None:
         """The request has `tokens` of output by now. Call it at the first, and once `ticket.allowance` is reached."""
@@ -145,81 +130,62 @@ class Gate:
             held = self.tickets[ticket]
             self.queued_tokens -= held.queued_tokens
             held.queued_tokens = 0
-        if tokens >= ticket.allowance and not (held := self.tickets[ticket]).top_up:
-            held.top_up = asyncio.create_task(self._top_up(ticket, held))
+        if tokens >= ticket.allowance and (reservation := self.tickets[ticket].reservation):
+            reservation.top_up()
 
     async def close(self, ticket: Ticket) -> None:
         """Safe to call twice. Call it before a response's last byte, so that the next request finds the room free."""
         if ticket.ended is not None:
             return
-        ticket.ended, held, tenant = time.monotonic(), self.tickets[ticket], ticket.tenant
+        ticket.ended = time.monotonic()
+        held = self.tickets[ticket]
         ticket.detach()
         if held.timer:
             held.timer.cancel()
         if held.in_pool and ticket.pool:
             ticket.pool.leave(held.turn)
-        self.load -= held.choices
-        self.queued_tokens -= held.queued_tokens
+        self._dequeue(held)
         usage = self._count(ticket)
         try:
-            for charging in filter(None, (held.recount, held.top_up)):
-                await charging
-            if held.reserved is not None:
-                owed = usage.prompt_tokens + usage.completion_tokens - held.reserved
-                await self.budgets.charge(tenant, Charge(ticket.id, owed, usage.requests - 1, -1, forced=True))
-            await self.budgets.record(tenant, usage)
+            if held.reservation:
+                await held.reservation.settle(usage)
+            await self.budgets.record(ticket.tenant, usage)
         finally:
             del self.tickets[ticket]
             _tell(self.listeners, ticket)
             if self.on_idle and not self.tickets:
                 self.on_idle()
 
-    def _place(self, ticket: Ticket, demand: Demand) -> Pool:
-        """Give a ticket its pool, and the deadlines that follow from that."""
-        expected, limits = min(demand.max_tokens, 1 << 30) if demand.max_tokens is not None else 1 << 30, self.limits
-        if demand.open_ended:
-            expected = min(expected, round(self._usual_lengths.get(ticket.tenant.name, _FIRST_GUESS)))
-        pool = ticket.pool = pool_for(self.pools, demand.longest_prompt, expected)
-        ticket.demand, ticket.prompt_tokens = demand, demand.prompt_tokens
-        ticket.expected_tokens = expected * demand.choices
-        if patience := limits.queue_timeout if pool.settings.queue_timeout is None else pool.settings.queue_timeout:
-            ticket.start_by = min(ticket.start_by, ticket.arrival + patience)
-        if limits.target_ttft_ms:
-            ticket.first_token_by = min(ticket.first_token_by, ticket.arrival + limits.target_ttft_ms / 1000)
+    def _enqueue(self, ticket: Ticket, demand: Demand) -> Pool:
+        """Take room in the queue, if both that and the ticket's pool have it."""
+        pool = self._place(ticket, demand)
+        self.require_room(demand.choices, demand.prompt_tokens)
+        pool.require_room()
+        held = self.tickets[ticket]
+        held.choices, held.queued_tokens = demand.choices, demand.prompt_tokens
+        self.load += held.choices
+        self.queued_tokens += held.queued_tokens
         return pool
 
-    async def _charge_first(self, ticket: Ticket, tokens: int) -> Balance:
-        balance = await self.budgets.charge(ticket.tenant, Charge(ticket.id, tokens, 1, 1))
-        if balance.short:
-            raise refusal_for(ticket.tenant, tokens, balance)
-        return balance
+    def _dequeue(self, held: _Held) -> None:
+        self.load -= held.choices
+        self.queued_tokens -= held.queued_tokens
+        held.choices = held.queued_tokens = 0
 
-    async def _reserve(self, ticket: Ticket, held: _Held, demand: Demand) -> None:
-        tenant, output = ticket.tenant, _first_reserve(ticket.tenant, demand)
-        if output != (demand.max_tokens or 0) * demand.choices:
-            ticket.allowance = output
-        tokens = demand.prompt_tokens + output
-        balance = await self._charge_first(ticket, tokens)
-        held.reserved = tokens
-        ticket.headers |= limit_headers(tenant, balance)
-        if self.budgets.shared is False:
-            ticket.headers["x-octavo-budgets"] = "local"
-
-    async def _reserve_more(self, ticket: Ticket, held: _Held, tokens: int) -> Balance:
-        balance = await self.budgets.charge(ticket.tenant, Charge(ticket.id, tokens))
-        if not balance.short:
-            held.reserved = (held.reserved or 0) + tokens
-        return balance
-
-    async def _top_up(self, ticket: Ticket, held: _Held) -> None:
-        assert ticket.demand
-        tokens = TOP_UP * ticket.demand.choices
-        if not (await self._reserve_more(ticket, held, tokens)).short:
-            ticket.allowance += tokens
-            held.top_up = None
-        elif ticket.ended is None:
-            ticket.outcome = "budget_spent"
-            ticket.cut()
+    def _place(self, ticket: Ticket, demand: Demand) -> Pool:
+        """Give a ticket its pool, and the deadlines that follow from that. One that was held keeps both."""
+        expected = _LONGEST_EXPECTED if demand.max_tokens is None else min(demand.max_tokens, _LONGEST_EXPECTED)
+        if demand.open_ended:
+            expected = min(expected, round(self._usual_lengths.get(ticket.tenant.name, _FIRST_GUESS)))
+        pool = ticket.pool = ticket.pool or pool_for(self.pools, demand.longest_prompt, expected)
+        ticket.demand, ticket.prompt_tokens = demand, demand.prompt_tokens
+        ticket.expected_tokens = expected * demand.choices
+        patience = self.limits.queue_timeout if pool.settings.queue_timeout is None else pool.settings.queue_timeout
+        if patience:
+            ticket.start_by = min(ticket.start_by, ticket.arrival + patience)
+        if self.limits.target_ttft_ms:
+            ticket.first_token_by = min(ticket.first_token_by, ticket.arrival + self.limits.target_ttft_ms / 1000)
+        return pool
 
     def _count(self, ticket: Ticket) -> Usage:
         """A request costs something only if it was served, or left by its caller once it had a place."""
@@ -237,22 +203,13 @@ class Gate:
             setattr(totals, field, getattr(totals, field) + getattr(usage, field))
         if ticket.outcome == "ok" and (demand := ticket.demand) and demand.open_ended and ticket.output_tokens:
             usual = self._usual_lengths.get(name, _FIRST_GUESS)
-            self._usual_lengths[name] = usual + (ticket.output_tokens / demand.choices - usual) / 8
+            self._usual_lengths[name] = usual + (ticket.output_tokens / demand.choices - usual) / _ANSWERS_AVERAGED
         return usage
 
     async def _watch_tenants(self) -> None:
         while self.tenants.from_file:
             await asyncio.sleep(_RELOAD_SECONDS)
             await self.tenants.refresh()
-
-
-def _first_reserve(tenant: Tenant, demand: Demand) -> int:
-    """Of output. For a request that names no length it is modest, and is topped up as the answer grows."""
-    output, budget = (demand.max_tokens or 0) * demand.choices, tenant.tokens_per_minute
-    if not budget or not demand.open_ended or demand.max_tokens == 0:
-        return output
-    modest = max(demand.choices, min(FIRST_RESERVE * demand.choices, budget - demand.prompt_tokens))
-    return min(output or modest, modest)
 
 
 def _tell(listeners: list[Callable[[Ticket], None]], ticket: Ticket) -> None:
