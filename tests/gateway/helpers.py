@@ -41,7 +41,7 @@ def gateway(*upstreams, wait=True, **settings):
     running.replicas = lambda: running.http.get("/admin/replicas", headers=ADMIN).json()["data"]
     thread.start()
     try:
-        eventually(running.is_ready)
+        eventually(lambda: host.fleet.started)
         if wait:
             eventually(lambda: all(replica.problem is None for replica in list(host.fleet.replicas.values())))
         yield running
@@ -51,6 +51,33 @@ def gateway(*upstreams, wait=True, **settings):
         host.stop()
         thread.join(PATIENCE)
     assert not thread.is_alive()
+
+
+@contextmanager
+def stalled(executor, after=0):
+    """The engine takes `after` more steps, and then none until the block ends."""
+    usual, last = executor.gate, executor.steps + after
+
+    class Stall(threading.Event):
+        def wait(self, timeout=None):
+            return executor.steps <= last or super().wait(timeout)
+
+    executor.gate = stall = Stall()
+    try:
+        yield
+    finally:
+        executor.gate = usual
+        stall.set()
+
+
+def interrupted_stream(front, body, act):
+    """The text of a streamed answer, with a call of `act` once its first piece has come."""
+    route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+    with front.http.stream("POST", route, json=body | {"stream": True}) as response:
+        pieces = response.iter_text()
+        first = next(pieces)
+        act()
+        return first + "".join(pieces)
 
 
 class Link:
@@ -106,15 +133,25 @@ class Foreign:
     """Speaks just enough of OpenAI's API. It says `tokens` words, unless `max_tokens` is fewer."""
 
     def __init__(self, name="other", host="127.0.0.1", port=0):
-        self.name, self.tokens, self.status, self.healthy, self.break_at = name, 5, 200, True, None
-        self.gate, self.requests, self.open, self.last_events = threading.Event(), [], 0, []
+        self.name = name
+        self.cards = [{"id": name, "object": "model"}]
+        self.tokens = 5
+        self.status = 200
+        self.healthy = True
+        self.break_at = None  # the index of the event inside which a stream breaks
+        self.last_events = []
+        self.gate = threading.Event()  # while it is cleared, requests wait
+        self.midway = threading.Event()  # while it is cleared, streams wait inside their fourth event
         self.gate.set()
+        self.midway.set()
+        self.requests = []
+        self.open = 0
         self._socket = socket.create_server((host, port))
         self.port = self._socket.getsockname()[1]
         self.url = f"http://{host}:{self.port}"
 
     def __enter__(self):
-        self._loop, app = asyncio.new_event_loop(), web.Application()
+        self._loop, app = asyncio.new_event_loop(), web.Application(client_max_size=1 << 24)
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/health", self._health)
         app.router.add_post("/{route:.*}", self._complete)
@@ -133,7 +170,7 @@ class Foreign:
             self._loop.close()
 
     async def _models(self, request):
-        return web.json_response({"object": "list", "data": [{"id": self.name, "object": "model"}]})
+        return web.json_response({"object": "list", "data": self.cards})
 
     async def _health(self, request):
         return web.Response(status=200 if self.healthy else 503)
@@ -143,8 +180,7 @@ class Foreign:
         self.requests.append((dict(request.headers), body))
         self.open += 1
         try:
-            while not self.gate.is_set():
-                await asyncio.sleep(0.005)
+            await _until_set(self.gate)
             return await self._answer(request, body)
         finally:
             self.open -= 1
@@ -165,9 +201,16 @@ class Foreign:
             text = f"data: {json.dumps(event)}\n\n".encode()
             await response.write(text[:20])
             await asyncio.sleep(0.001)
+            if index == 3:
+                await _until_set(self.midway)
             if index == self.break_at:
                 request.transport.abort()
                 return response
             await response.write(text[20:])
         await response.write(b"data: [DONE]\n\n")
         return response
+
+
+async def _until_set(event):
+    while not event.is_set():
+        await asyncio.sleep(0.005)

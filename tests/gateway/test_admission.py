@@ -1,15 +1,16 @@
 """Queues, pools, timeouts, admins, slow clients and draining."""
 
 import json
+import select
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import httpx
 import pytest
 
 from tests.api.helpers import PATIENCE, events_of, eventually, serving
-from tests.gateway.helpers import ADMIN, Foreign, gateway
+from tests.gateway.helpers import ADMIN, Foreign, gateway, stalled
 
 SHORT = {"prompt": list(range(10, 20)), "max_tokens": 4}
 LONG = SHORT | {"max_tokens": 200, "ignore_eos": True}
@@ -78,7 +79,7 @@ def test_a_burst_of_200_is_served_by_default(start):
 
 @pytest.mark.parametrize("limit", [{"queue_timeout": 0.2}, {"target_ttft_ms": 200}])
 def test_a_request_that_cannot_start_in_time_gets_a_503_and_no_stream(start, limit):
-    with start(engine={"max_num_seqs": 1}) as front:
+    with start(engine={"max_num_seqs": 1, "speculation": False}) as front:
         front.executor.pause = 0.05
         with front.http.stream("POST", "/v1/completions", json=LONG | {"stream": True}) as running:
             pieces = running.iter_text()
@@ -95,14 +96,15 @@ def test_a_request_that_cannot_start_in_time_gets_a_503_and_no_stream(start, lim
 
 
 def test_a_request_that_takes_too_long_or_is_cancelled_ends_with_an_error(start):
-    with start(request_timeout=0.3, max_output_tokens=150) as front, ThreadPoolExecutor(1) as pool:
-        front.executor.pause = 0.02
-        assert front.post(LONG).status_code == 504
-        set_limits(front, request_timeout=0)
-        call = pool.submit(front.post, LONG | {"stream": True})
-        eventually(lambda: [each["state"] for each in listed(front)] == ["generating"])
-        id = listed(front)[0]["id"]
-        assert front.http.delete(f"/admin/requests/{id}", headers=ADMIN).status_code == 200
+    with start(max_output_tokens=150) as front, ThreadPoolExecutor(1) as pool:
+        with stalled(front.executor, after=5):
+            call = pool.submit(front.post, LONG | {"stream": True})
+            eventually(lambda: [each["state"] for each in listed(front)] == ["generating"])
+            id = listed(front)[0]["id"]
+            assert front.http.delete(f"/admin/requests/{id}", headers=ADMIN).status_code == 200
+            call.result()
+            set_limits(front, request_timeout=0.1)
+            assert front.post(LONG).status_code == 504
         first, *_, last = events_of(call.result().text)
         assert first["id"] == f"cmpl-{id}" and "cancelled" in last["error"]["message"]
         assert call.result().headers["x-octavo-max-tokens"] == "150"
@@ -111,7 +113,7 @@ def test_a_request_that_takes_too_long_or_is_cancelled_ends_with_an_error(start)
 
 def test_a_full_pool_of_long_requests_delays_no_short_one(start, tmp_path):
     (tmp_path / "pools.yaml").write_text(POOLS)
-    with start(pools=str(tmp_path / "pools.yaml")) as front, ThreadPoolExecutor(2) as pool:
+    with start({"speculation": False}, pools=str(tmp_path / "pools.yaml")) as front, ThreadPoolExecutor(2) as pool:
         front.executor.pause = 0.05
         calls = [pool.submit(front.post, LONG) for _ in range(2)]
         eventually(lambda: front.metric("octavo_pool_requests_waiting", "long") == 1)
@@ -141,14 +143,15 @@ def test_pools_have_their_own_replicas_and_timeouts(tmp_path):
 @pytest.mark.parametrize("deadline", [PATIENCE, 0.1])
 def test_draining_turns_unready_and_lets_requests_finish_until_a_deadline(start, deadline):
     with start(shutdown_timeout=deadline) as front, ThreadPoolExecutor(1) as pool:
-        front.executor.pause = 0.05
-        call = pool.submit(front.post, LONG)
-        eventually(lambda: admitted(front))
-        front.server.drain()
-        if deadline == PATIENCE:
-            eventually(lambda: front.http.get("/ready").status_code == 503)
-            assert front.is_ready() and front.post(SHORT).status_code == 503
-            front.executor.pause = 0
+        with stalled(front.executor):
+            call = pool.submit(front.post, LONG)
+            eventually(lambda: admitted(front))
+            front.server.drain()
+            if deadline == PATIENCE:
+                eventually(lambda: front.http.get("/ready").status_code == 503)
+                assert front.is_ready() and front.post(SHORT).status_code == 503
+            else:
+                call.result()
         assert call.result().status_code == (200 if deadline == PATIENCE else 503)
         eventually(front.server.loop.is_closed)
 
@@ -175,9 +178,11 @@ def connect(front, buffer=None):
 def test_a_reader_that_has_stalled_is_cut_off(start):
     body = json.dumps(LONG | {"stream": True, "n": 2000, "logprobs": 20, "temperature": 1})
     head = f"POST /v1/completions HTTP/1.1\r\ncontent-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n"
-    with start(slow_client_timeout=0.2) as front, connect(front, buffer=1024) as connection:
-        connection.sendall((head + body).encode())
-        eventually(lambda: 'outcome="disconnected"' in front.http.get("/metrics").text)
+    with start(slow_client_timeout=0.2) as front:
+        assert front.is_ready()  # connects before the load, under which it might seem a slow client itself
+        with connect(front, buffer=1024) as connection:
+            connection.sendall((head + body).encode())
+            eventually(lambda: 'outcome="disconnected"' in front.http.get("/metrics").text)
         assert front.http.get("/v1/usage").json()["completion_tokens"] < 200 * 2000
         assert front.post(SHORT).status_code == 200
 
@@ -192,15 +197,17 @@ def test_a_reader_that_has_stalled_is_cut_off(start):
 )
 def test_a_client_that_stops_sending_is_cut_off(sent):
     with Foreign() as replica, gateway(replica, slow_client_timeout=0.1) as front, connect(front) as connection:
-        connection.sendall(sent)
-        assert connection.recv(1) == b""
-        eventually(lambda: not listed(front))
+        with suppress(ConnectionError):  # a slow test is cut off before it has sent anything
+            connection.sendall(sent)
+            assert connection.recv(1) == b""
+        eventually(lambda: not front.relay.gate.tickets)
 
 
 def test_connections_and_heads_have_limits():
-    with Foreign() as replica, gateway(replica, max_connections=2, http_timeout_keep_alive=100) as front:
-        with connect(front) as second:
-            second.sendall(b"GET /health HTTP/1.1\r\nx: " + b"y" * 70_000)
-            assert second.recv(1000).startswith(b"HTTP/1.1 431")
-        with connect(front), connect(front) as third:
-            assert b"--max-connections" in third.recv(1000)
+    with Foreign() as replica, gateway(replica, max_connections=1) as front:
+        with connect(front) as first:
+            first.sendall(b"GET /health HTTP/1.1\r\nx: " + b"y" * 70_000)
+            assert first.recv(1000).startswith(b"HTTP/1.1 431")
+        with connect(front) as second, connect(front) as third:  # the first may still count, so either is refused
+            refused, _, _ = select.select([second, third], [], [], PATIENCE)
+            assert b"--max-connections" in refused[0].recv(1000)

@@ -4,6 +4,7 @@ import asyncio
 import os
 import random
 import shutil
+import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -25,13 +26,18 @@ needs_redis = pytest.mark.skipif(
 )
 
 
+def listens(path):
+    with socket.socket(socket.AF_UNIX) as link:
+        return link.connect_ex(str(path)) == 0
+
+
 @contextmanager
 def redis_at(folder):
     path = folder / "redis"
     command = ["redis-server", "--port", "0", "--unixsocket", path, "--save", "", "--dir", folder]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
         try:
-            eventually(path.exists)
+            eventually(lambda: listens(path))
             yield f"unix://{path}"
         finally:
             process.terminate()

@@ -9,7 +9,7 @@ import pytest
 
 from octavo.engine.loop import Engine
 from tests.api.helpers import events_of, eventually, serving, user
-from tests.gateway.helpers import Link, gateway
+from tests.gateway.helpers import Link, gateway, interrupted_stream, stalled
 
 LONG = {"max_tokens": 60, "ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
 SCHEMA = {"type": "array", "items": {"type": "integer"}, "minItems": 30}
@@ -31,6 +31,12 @@ def fleet(tiny_llama):
         for replica in replicas:
             replica.executor.pause = 0.003
         yield stack.enter_context(gateway(*links)), replicas, links
+
+
+def stream_through_a_stop(front, doomed, body):
+    """The replica has written a few tokens when it stops, however slow the test is."""
+    with stalled(doomed.executor, after=5):
+        return events_of(interrupted_stream(front, body, doomed.stop))
 
 
 def joined(chunks):
@@ -70,12 +76,7 @@ def test_a_request_with_no_seed_keeps_the_one_that_it_was_given(tiny_llama, flee
     monkeypatch.setattr(Engine, "add", lambda engine, request: (added.append(request), add(engine, request)))
     body = LONG | {"prompt": "The tide", "temperature": 1, "return_token_ids": True}
     with serving(tiny_llama, engine={"seed": 99}) as doomed, gateway(doomed, fleet[1][0]) as front:
-        doomed.executor.pause = 0.05
-        with front.http.stream("POST", "/v1/completions", json=body) as response:
-            pieces = response.iter_text()
-            text = next(pieces)
-            doomed.stop()
-            chunks = events_of(text + "".join(pieces))
+        chunks = stream_through_a_stop(front, doomed, body)
     tokens = [token for chunk in chunks for choice in chunk["choices"] for token in choice["token_ids"]]
     assert len(added) > 1 and len({request.sampling.seed for request in added}) == 1
     assert added[-1].output_ids and list(added[-1].output_ids) == tokens[: len(added[-1].output_ids)]
@@ -85,6 +86,7 @@ def test_a_whole_answer_is_asked_for_again_and_charged_once(fleet):
     front, replicas, links = fleet
     body = {"prompt": "The tide", "temperature": 0, "max_tokens": 40, "ignore_eos": True}
     before = front.http.get("/v1/usage").json()["completion_tokens"]
+    eventually(lambda: all(each["state"] == "up" for each in front.replicas()))  # or one might be tried twice
     for link in links:
         link.break_after = 450
     assert front.answer(**body)["choices"] == replicas[0].answer(**body)["choices"]
@@ -110,16 +112,18 @@ def test_a_link_that_breaks_after_the_last_frame_changes_nothing(fleet, monkeypa
 def test_a_stream_outlives_a_replica_that_stops_or_whose_engine_fails(tiny_llama, fleet, fault):
     survivor, body = fleet[1][0], LONG | BODIES["sampled"]
     with serving(tiny_llama) as doomed, gateway(doomed, survivor) as front:
-        doomed.executor.pause = 0.02
-        with front.http.stream("POST", "/v1/completions", json=body) as response:
-            pieces = response.iter_text()
-            text = next(pieces)
+
+        def strike():
             assert [each["in_flight"] for each in front.replicas()] == [1, 0]
             if fault == "stops":
                 doomed.stop()
             else:
                 doomed.executor.failure = RuntimeError("a fuse blew")
-            text += "".join(pieces)
+                stall.close()
+
+        with ExitStack() as stall:
+            stall.enter_context(stalled(doomed.executor, after=5))
+            text = interrupted_stream(front, body, strike)
         assert joined(events_of(text)) == joined(survivor.chunks(**body))
         assert front.metric("octavo_failovers_total", "resumed") == 1
         eventually(lambda: [each["state"] for each in front.replicas()] == ["down", "up"])
@@ -127,12 +131,7 @@ def test_a_stream_outlives_a_replica_that_stops_or_whose_engine_fails(tiny_llama
 
 def test_with_nowhere_to_go_the_stream_ends_with_an_error(tiny_llama):
     with serving(tiny_llama) as only, gateway(only) as front:
-        only.executor.pause = 0.02
-        with front.http.stream("POST", "/v1/completions", json=LONG | BODIES["greedy"]) as response:
-            pieces = response.iter_text()
-            text = next(pieces)
-            only.stop()
-            assert events_of(text + "".join(pieces))[-1]["error"]["code"] == 503
+        assert stream_through_a_stop(front, only, LONG | BODIES["greedy"])[-1]["error"]["code"] == 503
         eventually(lambda: front.http.get("/ready").status_code == 503)
         refusal = front.post({"prompt": "x"})
         assert (refusal.status_code, refusal.headers["retry-after"]) == (503, "1")
@@ -146,12 +145,7 @@ def test_a_replica_with_another_template_does_not_go_on(tiny_llama):
         serving(tiny_llama, engine={"chat_template": template}) as unlike,
         gateway(doomed, unlike) as front,
     ):
-        doomed.executor.pause = 0.02
-        with front.http.stream("POST", "/v1/chat/completions", json=LONG | BODIES["chat"]) as response:
-            pieces = response.iter_text()
-            text = next(pieces)
-            doomed.stop()
-            assert "cannot go on" in events_of(text + "".join(pieces))[-1]["error"]["message"]
+        assert "cannot go on" in stream_through_a_stop(front, doomed, LONG | BODIES["chat"])[-1]["error"]["message"]
         assert unlike.metric("vllm:generation_tokens_total") == 0
 
 

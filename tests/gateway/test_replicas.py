@@ -15,11 +15,11 @@ import pytest
 from octavo.api.dialects import DIALECTS
 from octavo.api.relay.sketch import sketch_of
 from octavo.api.web.dialect import Generating
-from octavo.gateway.replica import Replica
+from octavo.gateway.replica import UNREACHABLE, Replica
 from octavo.gateway.routing import Router, Target, prefix_of
 from octavo.gateway.tenants import Tenant
 from tests.api.helpers import events_of, eventually, serving, user
-from tests.gateway.helpers import ADMIN, Foreign, gateway, key, tenants_file
+from tests.gateway.helpers import ADMIN, Foreign, gateway, interrupted_stream, key, tenants_file
 
 BODY = {"prompt": "The tide", "max_tokens": 9}
 
@@ -82,6 +82,23 @@ def test_events_after_the_usage_are_not_counted_as_tokens():
         assert front.http.get("/v1/usage").json()["completion_tokens"] == 5
 
 
+def test_a_large_body_arrives_whole_and_with_its_length_at_each_replica_that_is_tried():
+    body = BODY | {"prompt": random.Random(0).randbytes(1 << 20).hex()}
+    with Foreign() as busy, Foreign() as free, gateway(busy, free) as front:
+        busy.status = 503
+        assert front.post(body).status_code == 200
+    for ((headers, received),) in (busy.requests, free.requests):
+        assert received == body and headers["Content-Length"] == str(len(json.dumps(body)))
+
+
+def test_a_card_without_a_name_hides_no_other():
+    with Foreign("maker/model") as replica:
+        replica.cards.insert(0, {"object": "model"})
+        with gateway(replica) as front:
+            assert front.http.get("/v1/models/maker/model").status_code == 200
+            assert [card.id for card in front.openai.models.list()] == ["maker/model"]
+
+
 def test_a_client_cannot_make_it_download_a_model():
     with Foreign() as replica, gateway(replica) as front:
         assert front.http.post("/api/pull", json={"model": "large"}).status_code == 501
@@ -115,7 +132,9 @@ def test_an_error_before_the_first_byte_is_tried_elsewhere_and_one_after_it_is_t
         assert front.post(BODY).status_code == 503 and front.metric("octavo_rejections_total", "replicas_busy") == 1
         first.status = second.status = 200
         first.break_at = second.break_at = 3
-        *words, last = front.chunks(**BODY)
+        midway = first.midway = second.midway
+        midway.clear()
+        *words, last = events_of(interrupted_stream(front, BODY, midway.set))
         assert all(word["choices"] for word in words) and last["error"]["code"] == 502
 
 
@@ -173,6 +192,18 @@ def test_a_gateway_that_is_swamped_does_not_blame_its_replica(monkeypatch):
         assert asyncio.run(run(f"http://127.0.0.1:{unheard.getsockname()[1]}")) is None
 
 
+def test_a_replica_that_has_left_is_unreachable_to_a_request_that_had_chosen_it():
+    async def run(url):
+        replica = Replica(url=url)
+        await replica.check()
+        await replica.close()
+        with pytest.raises(UNREACHABLE):
+            await replica.request("POST", "/tokenize", {})
+
+    with Foreign() as server:
+        asyncio.run(run(server.url))
+
+
 def test_a_caller_who_leaves_is_followed_by_the_gateway():
     with Foreign() as replica, gateway(replica) as front:
         replica.gate.clear()
@@ -201,9 +232,8 @@ def test_a_model_goes_to_the_replicas_that_have_it(tiny_llama):
         assert [front.openai.models.retrieve(name).id for name in ("other", "tiny")] == ["other", "tiny"]
         assert front.http.get("/v1/models/neither").status_code == 404
         for _ in range(3):
-            assert front.answer(**BODY, model="tiny")["model"] == "tiny" and "model" not in front.answer(
-                **BODY, model="other"
-            )
+            assert front.answer(**BODY, model="tiny")["model"] == "tiny"
+            assert "model" not in front.answer(**BODY, model="other")
         counted = front.http.post("/tokenize", json={"model": "tiny", "prompt": "The tide"})
         assert counted.json() == ours.http.post("/tokenize", json={"prompt": "The tide"}).json()
 
@@ -214,9 +244,9 @@ def test_replicas_come_and_go_with_a_name(monkeypatch):
     def look_up(name, *more, **options):
         if name != "replicas.test":
             return real(name, *more, **options)
-        if not addresses:
+        if not (found := list(addresses)):
             raise socket.gaierror("the name server is away")
-        return [(socket.AF_INET, socket.SOCK_STREAM, 0, "", (address, 0)) for address in addresses]
+        return [(socket.AF_INET, socket.SOCK_STREAM, 0, "", (address, 0)) for address in found]
 
     monkeypatch.setattr(socket, "getaddrinfo", look_up)
     with (
@@ -240,9 +270,9 @@ def test_replicas_come_and_go_with_a_name(monkeypatch):
 
 def test_each_turn_of_a_conversation_finds_its_replica():
     with Foreign() as a, Foreign() as b, Foreign() as c, gateway(a, b, c) as front:
-        talks = [user(f"Question {number}?") for number in range(6)]
+        talks, rng = [user(f"Question {number}?") for number in range(6)], random.Random(0)
         for _ in range(3):
-            for talk in random.sample(talks, len(talks)):
+            for talk in rng.sample(talks, len(talks)):
                 front.answer(messages=talk)
                 talk += [{"role": "assistant", "content": "Yes."}, *user("And then?")]
     for replica in (a, b, c):

@@ -5,7 +5,6 @@ import logging
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 
 import openai
@@ -13,7 +12,7 @@ import pytest
 
 from octavo.gateway import tenants
 from tests.api.helpers import events_of, eventually, serving, user
-from tests.gateway.helpers import ADMIN, Foreign, gateway, key, tenants_file
+from tests.gateway.helpers import ADMIN, Foreign, gateway, key, stalled, tenants_file
 
 TENANTS = {
     "burst": {"tokens_per_minute": 400},
@@ -60,18 +59,9 @@ def usage(front, tenant):
     return front.http.get("/v1/usage", headers=key(tenant)).json()
 
 
-@contextmanager
-def held(front):
-    front.executor.gate.clear()
-    try:
-        yield
-    finally:
-        front.executor.gate.set()
-
-
 def test_calls_that_arrive_together_cannot_overshoot_and_refusals_cost_nothing(front):
     with ThreadPoolExecutor(8) as pool:
-        with held(front):
+        with stalled(front.executor):
             calls = [pool.submit(ask, front, "burst", max_tokens=140) for _ in range(8)]
             eventually(lambda: sum(call.done() for call in calls) == 6)
         responses = sorted((call.result() for call in calls), key=lambda response: response.status_code)
@@ -97,10 +87,8 @@ def test_a_request_that_can_never_fit_is_told_so_and_not_retried(front):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_request_with_no_length_tops_up_until_the_budget_is_spent(front, stream):
-    tenant, body = (
-        "open-streamed" if stream else "open",
-        {"messages": user("Go."), "ignore_eos": True, "stream": stream},
-    )
+    tenant = "open-streamed" if stream else "open"
+    body = {"messages": user("Go."), "ignore_eos": True, "stream": stream}
     front.executor.pause = 0.002
     response = front.post(body, headers=key(tenant))
     front.executor.pause = 0
@@ -135,14 +123,13 @@ def test_a_request_with_no_length_fits_a_small_budget_however_its_prompt_was_est
 
 def test_a_caller_who_leaves_frees_the_slot_and_what_was_not_used(front):
     body = {"prompt": PROMPT, "max_tokens": 240, "n": 4, "stream": True, "ignore_eos": True}
-    front.executor.pause = 0.05
-    with front.http.stream("POST", "/v1/completions", json=body, headers=key("leaver")) as response:
-        pieces = response.iter_bytes()
-        next(pieces)
-        second = ask(front, "leaver", max_tokens=1)
-    front.executor.pause = 0
-    assert second.status_code == 429 and "concurrent" in second.text
-    eventually(lambda: usage(front, "leaver")["in_flight"] == 0)
+    with stalled(front.executor, after=5):
+        with front.http.stream("POST", "/v1/completions", json=body, headers=key("leaver")) as response:
+            pieces = response.iter_bytes()
+            next(pieces)
+            second = ask(front, "leaver", max_tokens=1)
+        assert second.status_code == 429 and "concurrent" in second.text
+        eventually(lambda: usage(front, "leaver")["in_flight"] == 0)
     for _ in range(3):  # each must find the slot free, however quickly it follows
         assert ask(front, "leaver", max_tokens=100).status_code == 200
 

@@ -11,7 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 from octavo.api.dashboard import verdict
 from tests.api.helpers import PATIENCE, eventually
 from tests.api.scripted import scripted
-from tests.gateway.helpers import Foreign, gateway, key, tenants_file
+from tests.gateway.helpers import Foreign, gateway, interrupted_stream, key, tenants_file
 from tests.several.test_server import several
 
 MARKUP = "<img src=x onerror=alert(1)><b>`bold`</b>"
@@ -81,7 +81,8 @@ def test_a_server_and_its_gateway_show_the_load_that_was_sent(server, front):
 
 def test_a_replica_without_metrics_is_shown_from_its_requests():
     with Foreign() as other, gateway(other) as running:
-        running.chunks(prompt="A name", max_tokens=5)
+        other.midway.clear()  # events that arrive together have no gap between them
+        interrupted_stream(running, {"prompt": "A name", "max_tokens": 5}, other.midway.set)
         eventually(lambda: any(data(running)["series"]["output"]))
         series = data(running)["series"]
         other.healthy = False

@@ -72,9 +72,8 @@ class Replica(Target):
     hostname: str | None = None  # the name under which DNS gave its address
 
     def __post_init__(self) -> None:
-        self.pools: set[str | None] = (
-            set()
-        )  # None stands for every pool that lists no upstreams. Empty once it has left
+        # None stands for every pool that lists no upstreams. Empty once it has left.
+        self.pools: set[str | None] = set()
         self.problem: str | None = "it has not been checked yet"
         self.drained = False
         self.native = False  # it speaks `wire`
@@ -147,8 +146,12 @@ class Replica(Target):
             # A closed port may belong to a server that is finishing its last requests. Silence means that it is gone.
             alive = getattr(error, "errno", None) in (errno.ECONNREFUSED, errno.ENOENT)
             self.was_down |= alive
-            patient = not alive and self.problem is None and self._silences + 1 < _SILENCES_TO_EJECT
-            problem = None if patient else "its port is closed" if alive else f"it does not answer ({cause_of(error)})"
+            if alive:
+                problem = "its port is closed"
+            elif self.problem is None and self._silences + 1 < _SILENCES_TO_EJECT:
+                problem = None
+            else:
+                problem = f"it does not answer ({cause_of(error)})"
         self._silences = 0 if alive else self._silences + 1
         self.report(problem)
         if self._silences >= _SILENCES_TO_ABANDON:
@@ -163,9 +166,10 @@ class Replica(Target):
         self.native = listing.headers.get(wire.VERSION_HEADER) == str(wire.VERSION)
         if listing.status == 200:
             try:
-                self.models = {str(card.get("id")): card for card in msgspec.json.decode(body, type=_Models).data}
+                cards = msgspec.json.decode(body, type=_Models).data
             except (ValueError, RecursionError):
                 return "its /v1/models is not a list of models", True
+            self.models = {card["id"]: card for card in cards if isinstance(card.get("id"), str)}
             if self.native:
                 return None, True
         health, _ = await self.fetch("/health")
@@ -189,6 +193,8 @@ class Replica(Target):
                 skip_auto_headers=("accept-encoding",),
                 cookie_jar=aiohttp.DummyCookieJar(),
             )
+        if self._session.closed:
+            raise aiohttp.ClientConnectionError("the replica has left")
         return self._session
 
 
