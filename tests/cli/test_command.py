@@ -249,6 +249,34 @@ def test_a_dry_run_reads_the_adapters(tiny_llama, tmp_path, capsys):
     assert "has no adapter_config.json" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        ("-dp 2 -tp 2 --nnodes 2", "cannot span --nnodes"),
+        ("-dp 2", "needs 2 GPUs"),
+        ("-dp 2 --pools pools.yaml", "lists upstreams"),
+        ("--pools pools.yaml", "lists upstreams"),
+        ("--tenants absent.yaml", "absent.yaml cannot be read"),
+    ],
+)
+def test_a_dry_run_refuses_in_the_words_of_a_real_start(tiny_llama, tmp_path, monkeypatch, capsys, flags, complaint):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "pools.yaml").write_text("pools: [{name: all, upstreams: ['http://127.0.0.1:1']}]")
+    monkeypatch.setattr("octavo.cluster.shares.choose_device", lambda asked: "cuda")
+    monkeypatch.setattr("octavo.cluster.shares.count_gpus", lambda: 1)
+    words = ["serve", str(tiny_llama), "--host", "127.0.0.1", "--port", "0", *flags.split()]
+    assert main(words) == 1
+    refusal = capsys.readouterr().err.rpartition("octavo: error: ")[2]
+    assert complaint in refusal
+    assert main([*words, "--dry-run"]) == 1 and refusal in capsys.readouterr().err
+
+
+def test_a_dry_run_leaves_the_gpus_of_a_ray_cluster_to_ray(tiny_llama, monkeypatch):
+    monkeypatch.setattr("octavo.cluster.shares.choose_device", lambda asked: "cuda")
+    monkeypatch.setattr("octavo.cluster.shares.count_gpus", lambda: 0)
+    assert main(["serve", str(tiny_llama), "--dry-run", "-dp", "2", "--distributed-executor-backend", "ray"]) == 0
+
+
 def test_a_bad_speculative_config_is_found_before_the_model_is_opened(tmp_path):
     with pytest.raises(StartupError, match="not 'eagle'"):
         octavo.LLM(tmp_path, speculative_config={"method": "eagle"})

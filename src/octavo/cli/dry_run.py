@@ -1,0 +1,104 @@
+"""`octavo serve --dry-run`: prints the settings in force, and makes the checks of a real start."""
+
+import json
+from typing import Any
+
+from octavo.api.dialects.openai.adapters import load_modules
+from octavo.api.server.lineup import Listed, line_up
+from octavo.api.server.single import check_lora_dir, resolve, service_for, within_budget
+from octavo.api.server.survey import survey
+from octavo.api.web.edge import tls_context
+from octavo.api.web.host import with_defaults
+from octavo.cli.command import Given
+from octavo.cli.flags import Flag, flags_of
+from octavo.cluster import ClusterSettings
+from octavo.cluster.checks import check_replicas
+from octavo.core.errors import StartupError, raise_all
+from octavo.core.model_list import ModelListSettings
+from octavo.core.server_settings import ServerSettings
+from octavo.core.settings import EngineSettings, flag_of
+from octavo.engine.preflight import Report, preflight
+
+
+def dry_run(given: Given, models: list[dict[str, Any]]) -> None:
+    try:
+        lineup = line_up(given[EngineSettings], given[ServerSettings], models or [{}])
+    except StartupError as error:
+        return raise_all([*given.problems, str(error)])
+    several = len(lineup) > 1
+    report = _try_several(given, lineup) if several else _try_one(given, lineup[0])
+    _try_front(given, lineup[0], report)
+    print("", *report.facts, sep="\n", flush=True)
+    raise_all(list(dict.fromkeys(given.problems + report.problems)))  # two checks may meet the same obstacle
+    print("No incompatibilities." + ("" if several else " Whether the model fits in memory is found when it loads."))
+
+
+def _try_one(given: Given, listed: Listed) -> Report:
+    report, server = preflight(listed.engine), listed.server
+    with report.attempt():
+        within_budget(listed.engine, given[ModelListSettings].memory_budget)
+    with report.attempt():
+        server = resolve(server, report.settings)
+        if report.adapters:
+            load_modules(report.adapters, server)
+    _print_settings(given, report.settings, server)
+    return report
+
+
+def _try_several(given: Given, lineup: list[Listed]) -> Report:
+    report, server = Report(given[EngineSettings]), with_defaults(given[ServerSettings])
+    _print_settings(given, report.settings, server)
+    for listed in lineup:
+        _print_own_settings(listed)
+    with report.attempt():
+        found = survey(lineup, given[ModelListSettings].memory_budget, download=False)
+        report.facts += found.facts
+        report.problems += found.problems
+    with report.attempt():
+        check_lora_dir(server)
+    return report
+
+
+def _try_front(given: Given, first: Listed, report: Report) -> None:
+    """What is the same for any number of models."""
+    with report.attempt():
+        tls_context(first.server)
+    with report.attempt():
+        service_for(first.engine, with_defaults(first.server))  # reads the tenants and the pools, and opens no socket
+    with report.attempt():
+        check_replicas(given[EngineSettings], given[ClusterSettings].data_parallel_size)
+
+
+def _print_settings(given: Given, engine: EngineSettings, server: ServerSettings) -> None:
+    for settings in (engine, given[ModelListSettings], server, given[ClusterSettings]):
+        for flag in flags_of(type(settings)):
+            if flag.name != "models":  # each is shown by itself, with its secrets hidden
+                print(_row(flag, settings) + _note(given.origins.get(flag.name)))
+
+
+def _print_own_settings(listed: Listed) -> None:
+    print(f"\nFor {listed.names[0]}:")
+    for settings in (listed.engine, listed.server):
+        for flag in flags_of(type(settings)):
+            if flag.name in listed.own | {"served_model_name"}:
+                print(_row(flag, settings))
+
+
+def _note(origin: str | None) -> str:
+    """Names the variable or the file's line that a value came from. A default or a typed flag needs no note."""
+    if not origin or origin.startswith(("-", "MODEL")):
+        return ""
+    return f"  (from {origin.rpartition(': ')[0] or origin})"
+
+
+def _row(flag: Flag, settings: object) -> str:
+    value = getattr(settings, flag.name)
+    return f"{flag_of(flag.name):<40}{'(hidden)' if flag.secret and value else _shown(value)}"
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if value is None or value == ():
+        return "-"
+    return value if isinstance(value, str) and value.isprintable() else json.dumps(value)
