@@ -104,12 +104,13 @@ def test_help_names_each_command_apart_from_its_summary(bench):
     assert "  bench throughput  measure" in bench("--help")
 
 
-def test_ctrl_c_keeps_the_figures(url, tmp_path):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_keeps_the_figures(url, tmp_path, number):
     flags = f"--base-url {url} --api-key sesame {SHORT} --request-rate 20 --num-prompts 9000 --top-p 7"
     command = [*OCTAVO, "bench", "serve", *flags.split(), "--result-filename", tmp_path / "part.json"]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as client:
         next(line for line in client.stderr if "A request failed" in line)
-        client.send_signal(signal.SIGINT)
+        client.send_signal(number)
         assert client.wait() == 130
     assert 0 < json.loads((tmp_path / "part.json").read_text())["failed"] < 9000
 

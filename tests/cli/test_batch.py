@@ -1,4 +1,6 @@
+import asyncio
 import json
+import signal
 import subprocess
 
 import pytest
@@ -6,7 +8,7 @@ import pytest
 from octavo.cli import main
 from octavo.cli.batch import runner
 from octavo.cli.batch.results import Results
-from tests.api.helpers import GatedExecutor, eventually, user
+from tests.api.helpers import PATIENCE, GatedExecutor, eventually, user
 from tests.cli.helpers import OCTAVO
 
 
@@ -76,6 +78,62 @@ def test_a_killed_run_continues_without_losing_or_repeating_a_line(batch):
     batch.target.unlink()
     batch.run()
     assert continued == batch.texts() and len(continued) == 300
+
+
+@pytest.fixture
+def interrupted(batch, monkeypatch):
+    """A signal comes when line 3 has finished and waits for line 2. Line 4 is still far from its end."""
+
+    def run(number, slow_line, *flags):
+        answer, signalled = runner._answer, asyncio.Event()
+
+        def interrupt():
+            signal.raise_signal(number)
+            signalled.set()
+
+        async def staged(api, line):
+            if line.number == 2:
+                await signalled.wait()
+                await slow_line()
+            elif line.number == 4:
+                await asyncio.sleep(PATIENCE)
+            result = await answer(api, line)
+            if line.number == 3:
+                asyncio.get_running_loop().call_soon(interrupt)
+            return result
+
+        batch.given(*map(request, "abcd"))
+        with monkeypatch.context() as patch:
+            patch.setattr(runner, "_answer", staged)
+            assert batch.run(*flags) == 130
+        return "".join(name for name, _ in batch.texts())
+
+    before = signal.signal(signal.SIGTERM, signal.SIG_IGN)  # unhandled, it would end pytest
+    yield run
+    signal.signal(signal.SIGTERM, before)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_run_loses_no_finished_line(batch, interrupted, number):
+    assert interrupted(number, lambda: asyncio.sleep(0)) == "abc"
+    assert batch.run() == 0 and [name for name, _ in batch.texts()] == list("abcd")
+
+
+def test_an_interrupted_run_waits_only_until_the_timeout_or_a_second_signal(interrupted, caplog):
+    async def signal_again():
+        while "Stopping" not in caplog.text:
+            await asyncio.sleep(0.01)
+        signal.raise_signal(signal.SIGTERM)
+        await asyncio.sleep(PATIENCE)
+
+    assert interrupted(signal.SIGTERM, signal_again, "--shutdown-timeout", "3600") in ("", "a")
+    assert interrupted(signal.SIGTERM, lambda: asyncio.sleep(PATIENCE), "--shutdown-timeout", "0.05") in ("", "a")
+
+
+def test_a_following_host_refuses_replicas_as_the_first_does(batch, monkeypatch, capsys):
+    monkeypatch.setattr("octavo.executors.follow", lambda settings: None)  # it would wait for host 0
+    assert batch.run("-tp", "2", "--nnodes", "2", "--node-rank", "1", "-dp", "2") == 1
+    assert "cannot span --nnodes" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

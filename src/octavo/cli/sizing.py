@@ -1,7 +1,6 @@
 """`octavo plan` and `octavo tune`"""
 
 import os
-import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -100,17 +99,15 @@ class TuneSettings:
 
 
 def run_tune(given: Given) -> None:
-    import asyncio
-
-    import uvloop
-
     from octavo.bench.load.files import write_file
     from octavo.bench.tune.tuner import Tuner
+    from octavo.cli.signals import run_cancellable
 
     settings = given[TuneSettings]
     out = Path(settings.out).expanduser()
     if out.exists() and not (settings.overwrite and out.is_file()):
-        raise UsageError(f"{out} exists: give another --out{', or add --overwrite' * out.is_file()}")
+        remedy = "give another --out, or add --overwrite" if out.is_file() else "give another --out"
+        raise UsageError(f"{out} exists: {remedy}")
     if not (out.parent.is_dir() and os.access(out if out.exists() else out.parent, os.W_OK)):
         raise UsageError(f"{out} cannot be written: give an --out in a folder that exists and is yours")
     tuner = Tuner(
@@ -124,16 +121,7 @@ def run_tune(given: Given) -> None:
         trial_prompts=settings.num_prompts,
         say=partial(print, flush=True),
     )
-
-    async def tune_until_terminated() -> str:
-        tuning = asyncio.create_task(tuner.tune())
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, tuning.cancel)  # so that a trial's server ends
-        return await tuning
-
-    try:
-        write_file(out, uvloop.run(tune_until_terminated()))
-    except asyncio.CancelledError:
-        raise KeyboardInterrupt from None
+    write_file(out, run_cancellable(tuner.tune()))
     print(f"Wrote {out}. Serve with: octavo serve --config {out}")
 
 

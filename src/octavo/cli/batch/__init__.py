@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from octavo.cli.command import Command, Given, UsageError
 from octavo.cluster import ClusterSettings
+from octavo.cluster.checks import check_nnodes
 from octavo.core.server_settings import ServerSettings
 from octavo.core.settings import EngineSettings, setting
 
@@ -15,6 +16,7 @@ class BatchSettings:
 
 
 def run(given: Given) -> None:
+    check_nnodes(given[EngineSettings], given[ClusterSettings].data_parallel_size)
     if given[EngineSettings].node_rank:
         from octavo.executors import follow
 

@@ -10,6 +10,7 @@ from octavo.cli.batch.lines import Line
 from octavo.core.errors import OctavoError, StartupError
 
 _SECONDS_BETWEEN_SYNCS = 5.0
+_OPENING = b'{"id": "batch_req_'  # of every result
 
 
 class Results:
@@ -36,7 +37,7 @@ class Results:
         with self._reporting(), open(self._path, "rb") as file:
             for result in file:
                 if not result.endswith(b"\n"):
-                    if not b'{"id": "batch_req_'.startswith(result[:18].rstrip(b"\0")):
+                    if not _OPENING.startswith(result[: len(_OPENING)].rstrip(b"\0")):  # a crash can leave zeros
                         raise self._foreign()
                     self._file.truncate(file.tell() - len(result))
                 elif (line := next(lines, None)) and result.startswith(line.opening):
@@ -49,13 +50,18 @@ class Results:
             rest = memoryview(result)
             while rest:
                 rest = rest[self._file.write(rest) :]
-            if self._is_regular and time.monotonic() - self._synced > _SECONDS_BETWEEN_SYNCS:
-                os.fsync(self._file.fileno())
-                self._synced = time.monotonic()
+            if time.monotonic() - self._synced > _SECONDS_BETWEEN_SYNCS:
+                self._sync()
         self._note(result)
 
     def close(self) -> None:
-        self._file.close()
+        with self._reporting(), self._file:
+            self._sync()
+
+    def _sync(self) -> None:
+        if self._is_regular:
+            os.fsync(self._file.fileno())
+        self._synced = time.monotonic()
 
     def _note(self, result: bytes) -> None:
         self.count += 1

@@ -4,6 +4,8 @@ import asyncio
 import json
 import logging
 import os
+import signal
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
@@ -13,6 +15,7 @@ from octavo.api.server.local import LocalApi
 from octavo.cli.batch.lines import Line, read_lines, request_of
 from octavo.cli.batch.results import Results
 from octavo.cli.command import Given
+from octavo.cli.signals import on_interrupt, run_cancellable
 from octavo.cluster import ClusterSettings
 from octavo.core.errors import InvalidRequestError, StartupError
 from octavo.core.progress import progress
@@ -47,7 +50,7 @@ def run_batch(source: str, target: str, given: Given) -> None:
     if not total:
         raise StartupError(f"{source} holds no requests: check the file")
     lines = read_lines(source, engine.model, server.max_body_bytes)
-    with closing(Results(target)) as results, ExitStack() as resources:
+    with on_interrupt(signal.default_int_handler), closing(Results(target)) as results, ExitStack() as resources:
         results.skip_answered(lines)
         if results.count:
             logger.info("%s holds %d of the %d results already", target, results.count, total)
@@ -55,7 +58,7 @@ def run_batch(source: str, target: str, given: Given) -> None:
             api = _open_api(given, resources)
             with progress(total, "Running the batch", "requests") as advance:
                 advance(results.count)
-                asyncio.run(_answer_all(api, lines, results, advance))
+                run_cancellable(_answer_all(api, lines, results, advance, server.shutdown_timeout))
     level = logging.WARNING if results.failures else logging.INFO
     logger.log(level, "%s holds %d results, of which %d are errors", target, results.count, results.failures)
 
@@ -68,9 +71,11 @@ def _open_api(given: Given, resources: ExitStack) -> _Api:
     return ReplicatedApi(given.settings, resources)
 
 
-async def _answer_all(api: _Api, lines: Iterator[Line], results: Results, advance: Callable[[int], object]) -> None:
+async def _answer_all(
+    api: _Api, lines: Iterator[Line], results: Results, advance: Callable[[int], object], shutdown_timeout: float
+) -> None:
     places = asyncio.Semaphore(2 * api.sequences)
-    window: deque[tuple[asyncio.Task[bytes], int]] = deque()
+    window: deque[tuple[asyncio.Task[bytes], int]] = deque()  # each with the characters of its line
     held = 0
 
     async def answer(line: Line) -> bytes:
@@ -80,7 +85,7 @@ async def _answer_all(api: _Api, lines: Iterator[Line], results: Results, advanc
         return result
 
     async def write_oldest() -> int:
-        results.write(await window[0][0])
+        results.write(await asyncio.shield(window[0][0]))  # an interruption may still need it
         return window.popleft()[1]
 
     try:
@@ -92,10 +97,31 @@ async def _answer_all(api: _Api, lines: Iterator[Line], results: Results, advanc
             held += size
         while window:
             await write_oldest()
+    except asyncio.CancelledError:
+        await _save_finished([task for task, _ in window], results, shutdown_timeout)
+        raise
     finally:
         for task, _ in window:
             task.cancel()
         await asyncio.gather(*(task for task, _ in window), return_exceptions=True)
+
+
+async def _save_finished(tasks: list[asyncio.Task[bytes]], results: Results, seconds: float) -> None:
+    """After an interruption. Results are written in order, so a finished one needs all of those before it."""
+    while tasks and not tasks[-1].done():
+        tasks.pop().cancel()
+    if running := sum(not task.done() for task in tasks):
+        logger.info(
+            "Stopping: %d requests have up to %g s to finish, since later results wait on them", running, seconds
+        )
+    deadline = time.monotonic() + seconds
+    for task in tasks:
+        if not task.done():
+            await asyncio.wait([task], timeout=deadline - time.monotonic())
+        if not task.done():
+            logger.warning("--shutdown-timeout has passed: the next run repeats the results that were not written")
+            return
+        results.write(task.result())
 
 
 async def _answer(api: _Api, line: Line) -> bytes:

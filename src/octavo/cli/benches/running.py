@@ -1,13 +1,9 @@
-"""Runs a load or a sweep from a terminal: shows how it goes, and keeps what there is after Ctrl-C."""
+"""Runs a load or a sweep from a terminal: shows how it goes, and keeps what there is after Ctrl-C or SIGTERM."""
 
-import asyncio
 import logging
 import os
-import signal
-from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import TypeVar
 
 import uvloop
 
@@ -26,12 +22,12 @@ from octavo.bench.load_settings import (
 )
 from octavo.cli.benches.output import Output
 from octavo.cli.command import Given
+from octavo.cli.signals import run_stoppable
 from octavo.core.errors import OctavoError
 from octavo.core.progress import progress
 
 logger = logging.getLogger(__name__)
 
-_Found = TypeVar("_Found")
 _MOST_ERRORS_LOGGED = 3
 
 
@@ -50,7 +46,7 @@ def serve(given: Given) -> None:
                 logger.warning("A request failed: %s", record.error)
 
         seed = source.settings.seed
-        result = _until_interrupted(lambda stop: run_load(endpoint, prompts, load, seed=seed, on_end=on_end, stop=stop))
+        result = run_stoppable(lambda stop: run_load(endpoint, prompts, load, seed=seed, on_end=on_end, stop=stop))
     result.warnings += source.warnings + source.cache_doubts(result.server.get("prefix_cache_hit_rate", 0), prompts)
     label, chat = given[OutputSettings].label, is_chat(endpoint, prompts[0])
     document = run_document(result, endpoint, load, report, label=label, chat=chat)
@@ -74,7 +70,7 @@ def sweep(given: Given) -> None:
         print(stage_line(stage_cells(stage, targets), header), flush=True)
 
     settings = given[SweepSettings]
-    found = _until_interrupted(lambda stop: run_sweep(endpoint, source, targets, settings, on_stage=show, stop=stop))
+    found = run_stoppable(lambda stop: run_sweep(endpoint, source, targets, settings, on_stage=show, stop=stop))
     try:
         print("", *found.verdict(), *(f"Warning: {warning}" for warning in found.warnings), sep="\n", flush=True)
     finally:
@@ -91,15 +87,3 @@ def _prepare(given: Given) -> tuple[Endpoint, PromptSource]:
     logger.info("Measuring %r at %s", endpoint.served_model_name, endpoint.root)
     vocabulary = Vocabulary.for_endpoint(endpoint)
     return endpoint, PromptSource(given[PromptSettings], vocabulary, render_chats=endpoint.chat is False)
-
-
-def _until_interrupted(measure: Callable[[asyncio.Event], Awaitable[_Found]]) -> _Found:
-    async def run() -> _Found:
-        stop, loop = asyncio.Event(), asyncio.get_running_loop()
-        before = signal.signal(signal.SIGINT, lambda *_: loop.call_soon_threadsafe(stop.set))
-        try:
-            return await measure(stop)
-        finally:
-            signal.signal(signal.SIGINT, before)
-
-    return uvloop.run(run())
