@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pytest
 from tokenizers import Tokenizer
@@ -36,6 +38,18 @@ def test_the_command_finds_no_loss_in_float32(tiny_qwen2, capsys):
     assert main(["bench", "quality", str(tiny_qwen2), *flags]) == 0
     report = " ".join(capsys.readouterr().out.split())
     assert "Tokens scored 147 KL divergence 0.000000" in report and "Top-1 agreement 100.00%" in report
+
+
+def test_the_tokenizer_and_the_download_folder_are_those_given(tiny_llama, tmp_path, monkeypatch):
+    repository = tmp_path / "models--owner--original"
+    shutil.copytree(tiny_llama, repository / "snapshots" / ("a" * 40), ignore=shutil.ignore_patterns("tokenizer*"))
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text("a" * 40)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    model = repository / "snapshots" / ("a" * 40)
+    settings = EngineSettings(model=model, tokenizer=tiny_llama, download_dir=tmp_path, device="cpu", dtype="float32")
+    quality = measure_quality(settings, TEXT, passages=1, passage_tokens=20, reference="owner/original")
+    assert quality.kl == pytest.approx(0, abs=1e-6)
 
 
 @pytest.mark.parametrize(

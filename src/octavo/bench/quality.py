@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 
 from octavo.checkpoints import Checkpoint, open_checkpoint
+from octavo.checkpoints.checkpoint import tokenizer_folder
 from octavo.core.errors import EngineError, StartupError
 from octavo.core.events import TokenLogprobs
 from octavo.core.progress import progress
@@ -69,12 +70,14 @@ def measure_quality(
     checkpoint = open_checkpoint(settings)
     if checkpoint.config.pooling:
         raise StartupError(f"{settings.model} gives vectors, and so has no distributions to compare")
-    prompts = _cut(Tokenizer.from_folder(checkpoint.folder), text, passages, passage_tokens)
+    prompts = _cut(Tokenizer.from_folder(tokenizer_folder(checkpoint, settings)), text, passages, passage_tokens)
     tested = _score(checkpoint, settings, prompts)
     gc.collect()
     exact = _unquantized(settings, len(prompts[0]))
     if reference:
-        checkpoint, vocabulary = open_checkpoint(exact := replace(exact, model=reference)), checkpoint.config.vocab_size
+        vocabulary = checkpoint.config.vocab_size
+        exact = replace(exact, model=reference)
+        checkpoint = open_checkpoint(exact)
         if checkpoint.config.vocab_size != vocabulary:
             raise StartupError(
                 f"{reference} has another vocabulary: name the model that {settings.model} was made from"
@@ -105,6 +108,9 @@ def _cut(tokenizer: Tokenizer, text: str, passages: int, passage_tokens: int) ->
 def _unquantized(settings: EngineSettings, context: int) -> EngineSettings:
     return EngineSettings(
         model=settings.model,
+        tokenizer=settings.tokenizer,
+        download_dir=settings.download_dir,
+        hf_token=settings.hf_token,
         load_format=settings.load_format,
         seed=settings.seed,
         device=settings.device,
