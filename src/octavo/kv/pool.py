@@ -82,13 +82,11 @@ class PagePool:
         self._name_of[page] = name
         return True
 
-    def promise(self, page: int, name: bytes) -> bool:
+    def promise(self, page: int, name: bytes) -> None:
         """Like `publish`, for a page that is still empty."""
-        if not self.publish(page, name):
-            return False
-        self._owed[page] = self.page_size
-        self.owed_slots += self.page_size
-        return True
+        if self.publish(page, name):
+            self._owed[page] = self.page_size
+            self.owed_slots += self.page_size
 
     def filled(self, page: int) -> int:
         """The leading slots of a cached or promised page that a step planned now may read."""

@@ -20,17 +20,20 @@ def find_prefix(pool: PagePool, names: Sequence[bytes], windows: Sequence[int | 
 
     A promise is made in all groups at once. Whoever holds it may have to fill it, and so needs the window before it.
     """
-    groups, found = len(windows), []
+    groups = len(windows)
+    found: list[int | None] = []
     gaps = [-1] * groups  # the last place at which each group lacks a page
     places = resume = 0  # the best so far, and where computing would resume
-    promised = None  # the first such place
+    promised = None  # the first place whose pages are promised, and not filled yet
     for place in range(len(names) // groups):
         pages = [pool.find(name) for name in names[place * groups : (place + 1) * groups]]
         owed = pages[0] is not None and pool.filled(pages[0]) < pool.page_size
-        # After a promise only promises can follow: the span that fills it would run on, over pages that others read.
-        if (promised is not None and not owed) or any(p is None and not w for p, w in zip(pages, windows, strict=True)):
+        if promised is not None and not owed:  # the span that fills the promise would run on, over pages others read
             break
-        promised = place if owed and promised is None else promised
+        if any(page is None and not window for page, window in zip(pages, windows, strict=True)):
+            break  # only a group with a window can do without a page
+        if owed and promised is None:
+            promised = place
         found += pages
         gaps = [place if page is None else gap for page, gap in zip(pages, gaps, strict=True)]
         start = (place + 1 if promised is None else promised) * pool.page_size

@@ -40,7 +40,8 @@ class Batch:
         if spans:
             leaving = {span.sequence for span in spans}
             for span in spans:
-                span.sequence.computed -= not span.void
+                if not span.void:
+                    span.sequence.computed -= 1
             self.spans = [span for span in self.spans if span.sequence not in leaving]
             self.load = Load.decoding(len(self.spans), self.load.keys - sum(span.start + 1 for span in spans))
 
@@ -63,14 +64,15 @@ class Batch:
             if span.start + length > longest:
                 longest = span.start + length
         requests = [span.sequence.request for span in self.spans]
-        adapters, seconds = [each.adapter for each in requests], [each.second_segment for each in requests]
+        adapters = [request.adapter for request in requests]
+        segments = [request.second_segment for request in requests]
         self.plan = StepPlan(
             np.array(tokens, np.int32),
             np.array(starts, np.int32),
             np.array(lengths, np.int32),
             np.ascontiguousarray(page_tables[np.array(slots), : -(-longest // page_size) * groups]),
             np.array(logit_rows, np.int32),
-            np.array([second or longest for second in seconds], np.int32) if any(seconds) else None,
+            np.array([start or longest for start in segments], np.int32) if any(segments) else None,
             tuple(adapters) if any(adapters) else (),
         )
 

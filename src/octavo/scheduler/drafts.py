@@ -2,14 +2,18 @@
 
 from typing import NamedTuple, Protocol
 
-from octavo.scheduler.batch import Span
-from octavo.scheduler.cost import CostModel, Load
+from octavo.scheduler.batch import Batch
+from octavo.scheduler.memory import Memory
+from octavo.scheduler.pace import Pace
 from octavo.scheduler.sequence import Sequence
 
 # Past the knee a row costs nearly what it costs to decode a token, and even a sure guess gains too little.
 _DEAREST_ROW = 0.6
 # A drafted row also costs host time, which the cost model does not see. As a share of one token's time:
 _ROW_OVERHEAD = 0.01
+# Drafts must promise this many times the plain step's tokens a second.
+_LEAST_GAIN = 1.03
+_LEAST_GAIN_OVERLAPPED = 1.25  # where they also have to repay the overlap that they prevent
 
 
 class Proposal(NamedTuple):
@@ -26,15 +30,15 @@ class Drafter(Protocol):
         """The sequence has ended."""
 
 
-def choose_drafts(
-    drafter: Drafter, cost: CostModel, spans: list[Span], load: Load, *, rows: int, budget: float, least_gain: float
-) -> dict[Sequence, list[int]]:
-    """The drafts that give a decode step the most tokens a second, if that is `least_gain` times its own rate."""
+def choose_drafts(batch: Batch, drafter: Drafter, pace: Pace) -> dict[Sequence, list[int]]:
+    """The drafts that give a decode step the most tokens a second, if that is enough of a gain."""
+    capacity, cost, load = pace.capacity, pace.cost, batch.load
+    spare_rows = min(capacity.rows, capacity.logit_rows) - load.rows
     plain, position = cost.seconds(load), load.keys // load.spans
     doubling = cost.seconds(load.with_drafts(1 + load.rows, position)) - cost.seconds(load.with_drafts(1, position))
-    if rows <= 0 or doubling > _DEAREST_ROW * plain:
+    if spare_rows <= 0 or doubling > _DEAREST_ROW * plain:
         return {}
-    proposals = drafter.propose([span.sequence for span in spans], plain)
+    proposals = drafter.propose([span.sequence for span in batch.spans], plain)
     guesses = [
         (chance, sequence, token)
         for sequence, tokens, chances in proposals
@@ -42,9 +46,10 @@ def choose_drafts(
     ]
     guesses.sort(key=lambda guess: -guess[0])  # stable, so each sequence's guesses stay in order
 
-    expected = float(load.rows)
+    least_gain = _LEAST_GAIN_OVERLAPPED if capacity.overlaps else _LEAST_GAIN
+    expected, budget = float(load.rows), pace.budget(load)
     best_count, best_rate = 0, least_gain * expected / plain
-    for count, (chance, sequence, _) in enumerate(guesses[:rows], 1):
+    for count, (chance, sequence, _) in enumerate(guesses[:spare_rows], 1):
         load = load.with_drafts(1, sequence.computed)
         seconds = cost.seconds(load)
         if seconds > budget:
@@ -57,3 +62,14 @@ def choose_drafts(
     for _, sequence, token in guesses[:best_count]:
         drafts.setdefault(sequence, []).append(token)
     return drafts
+
+
+def add_drafts(batch: Batch, drafts: dict[Sequence, list[int]], memory: Memory) -> None:
+    """Lengthen the batch's spans, as far as there are pages."""
+    for span in batch.spans:
+        sequence = span.sequence
+        if tokens := drafts.get(sequence):
+            span.drafts = memory.grow(sequence, sequence.computed + len(tokens)) - sequence.computed
+            span.tokens += tokens[: span.drafts]
+            span.logits += span.drafts
+            batch.load = batch.load.with_drafts(span.drafts, sequence.computed)

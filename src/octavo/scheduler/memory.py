@@ -43,17 +43,22 @@ class Memory:
         if not self._free_slots:
             return "sequences"
         names, pages = self._look_up(sequence)
-        pool, groups, places = self.pool, self.groups, -(-len(sequence.tokens) // self.page_size)
-        found, missing = [page for page in pages if page != GONE], places * groups - len(pages)
+        pool, groups = self.pool, self.groups
+        places = -(-len(sequence.tokens) // self.page_size)
+        found = [page for page in pages if page != GONE]
+        missing = places * groups - len(pages)
         if missing + pool.count_idle(found) + spare_places * groups > pool.available:
             return "pages"
         pool.share(found)
         promised = len(pages)
         pages += [pool.take() for _ in range(missing)]
         while promised < len(names) and all(pool.find(name) is None for name in names[promised : promised + groups]):
-            for entry in range(promised, promised := promised + groups):
+            for entry in range(promised, promised + groups):
                 pool.promise(pages[entry], names[entry])
-        sequence.slot, sequence.pages, sequence.published = self._free_slots.pop(), pages, promised // groups
+            promised += groups
+        sequence.slot = self._free_slots.pop()
+        sequence.pages = pages
+        sequence.published = promised // groups
         sequence.room = places * self.page_size
         self.page_tables[sequence.slot, : len(pages)] = np.maximum(pages, 0)
         if adapter:
@@ -93,9 +98,8 @@ class Memory:
         """The first `length` tokens are known and computed: cache their pages, and let go of those out of sight."""
         full, pages = length // self.page_size, sequence.pages
         if self.caching and full > sequence.published:
-            for entry, name in enumerate(
-                sequence.chain.names(sequence.published, full), sequence.published * self.groups
-            ):
+            names = sequence.chain.names(sequence.published, full)
+            for entry, name in enumerate(names, sequence.published * self.groups):
                 self.pool.publish(pages[entry], name)
             sequence.published = full
         for group, window in enumerate(self._windows):

@@ -5,6 +5,11 @@ and pages allow. A step gives every decoding sequence one row, then spends the r
 is none, on drafts. When pages run out the last in rank gives up its own and is recomputed later, so the first always
 advances. Where several tenants have requests, `tenants` and `turns` say whose go first.
 
+An open sequence is in one of three states, and `_close` ends it from any:
+
+    waiting (in `_tenants`) --`_admit`--> prefilling (in `_prefills`) --> decoding
+       ^-------------------`_preempt`--------------'------------------------'
+
 A batch may be planned while the one before it is still in flight. Batches are committed in order.
 """
 
@@ -22,42 +27,42 @@ from octavo.core.request import Request
 from octavo.core.settings import EngineSettings
 from octavo.core.stats import Shortage, StepStats
 from octavo.core.step import NO_TOKEN, Samples
-from octavo.kv.chain import Chain
 from octavo.scheduler.batch import Batch, Span
 from octavo.scheduler.cost import CostModel, Load
-from octavo.scheduler.drafts import Drafter, choose_drafts
+from octavo.scheduler.drafts import Drafter, add_drafts, choose_drafts
 from octavo.scheduler.expiry import Expiry
 from octavo.scheduler.forecast import Forecast
 from octavo.scheduler.memory import Memory
 from octavo.scheduler.outbox import Outbox, read_scores
 from octavo.scheduler.pace import Pace
+from octavo.scheduler.prefills import Prefills
 from octavo.scheduler.sequence import Guide, Sequence
 from octavo.scheduler.tenants import Tenants
-from octavo.scheduler.turns import Turn, take_turns
-
-# Later and shorter prompts may pass a prompt until this many times its length has been prefilled.
-_PATIENCE = 2
-# What drafts must promise. Where steps overlap they also have to repay the overlap that they prevent.
-_LEAST_DRAFT_GAIN, _LEAST_DRAFT_GAIN_OVERLAPPED = 1.03, 1.25
+from octavo.scheduler.turns import take_turns
 
 
 class Scheduler:
     def __init__(
         self, capacity: Capacity, settings: EngineSettings, cost: CostModel, drafter: Drafter | None = None
     ) -> None:
-        self._capacity, self._cost, self._drafter = capacity, cost, drafter
+        self._capacity, self._drafter = capacity, drafter
         self._pace = Pace(capacity, settings, cost)
-        self.memory = Memory(capacity, settings.enable_prefix_caching and not capacity.whole_prompts)
-        self._outbox = Outbox(self.memory.caching)
+        self._forecast = Forecast(self._pace)
+        self._caching = settings.enable_prefix_caching and not capacity.whole_prompts
+        self._outbox = Outbox(self._caching)
+        self._arrivals = count()
+        self._start_empty()
+
+    def _start_empty(self) -> None:
+        self.memory = Memory(self._capacity, self._caching)
         self._open: dict[str, Sequence] = {}
         self._adapters: Counter[Adapter] = Counter()  # the open sequences that use each
-        self._arrivals = count()
-        self._tenants, self._expiry, self._forecast = Tenants(), Expiry(), Forecast(self._pace)
-        self._admitted: list[Sequence] = []  # by rank
-        self._prefills: list[Sequence] = []  # those of the admitted that are not decoding yet, by priority and deadline
-        self._prefilled = 0  # tokens so far: the clock that deadlines are set by
-        self._in_flight = 0
-        self._held_back: Shortage | None = None
+        self._tenants = Tenants()
+        self._expiry = Expiry()
+        self._admitted: list[Sequence] = []  # prefilling or decoding, by rank
+        self._prefills = Prefills(self._pace, self.memory)
+        self._in_flight = 0  # batches
+        self._held_back: Shortage | None = None  # what the head of the queue lacks
 
     @property
     def busy(self) -> bool:
@@ -68,18 +73,15 @@ class Scheduler:
             raise InvalidRequestError(f"the id {request.id!r} is in use: give each request its own", "request_id")
         if request.output_ids:
             request = replace(request, prompt_logprobs=None)
-        length, context = len(request.prompt_ids), self._capacity.context
-        tokens: list[int] = []
-        namespace = f"{request.adapter.digest if request.adapter else ''} {request.cache_namespace}"
-        chain = Chain(namespace, tokens, self._capacity.page_size, self.memory.groups)
-        rank = (request.priority, next(self._arrivals))
-        sequence = Sequence(request, tokens, min(length + request.max_tokens, context), chain, now, rank, guide)
+        sequence = Sequence.of(request, self._capacity, (request.priority, next(self._arrivals)), guide, now)
         self._open[request.id] = sequence
         if request.adapter:
             self._adapters[request.adapter] += 1
         self._tenants.add(sequence)
         self._expiry.add(sequence)
-        longest = context - (request.max_tokens > 0)
+
+        length = len(request.prompt_ids)
+        longest = self._capacity.context - 1 if request.max_tokens else self._capacity.context
         if not 0 < length <= longest:
             error = f"the prompt has {length} tokens, but must have from 1 to {longest}"
             self.end(request.id, Finish("error", error), now)
@@ -106,14 +108,16 @@ class Scheduler:
         self.expire(now)
         batch = self._plan_decoding()
         self._admit()
-        turn = take_turns(batch, self._prefills, self._tenants, self._pace)
+        turn = take_turns(batch, self._prefills.line, self._tenants, self._pace)
         if turn.prefills:
-            self._plan_prefill(batch, turn, now)
-        elif batch.spans and self._drafter:
-            self._plan_drafts(batch, self._drafter)
+            self._prefills.plan(batch, turn, now)
+        elif batch.spans and self._drafter and (drafts := choose_drafts(batch, self._drafter, self._pace)):
+            batch.urgent = True
+            if not self._in_flight:  # or else the guesses are a token behind, and only show that drafting pays
+                add_drafts(batch, drafts, self.memory)
         if not batch.spans:
             return None
-        self._tenants.settle(batch, self._prefills)
+        self._tenants.settle(batch, self._prefills.line)
         batch.seal(self.memory.page_tables, self._capacity.page_size, self.memory.groups)
         self._in_flight += 1
         return batch
@@ -147,17 +151,18 @@ class Scheduler:
         for request_id, sequence in self._open.items():
             if request_id not in ended:
                 self._outbox.ending(sequence, Finish("error", error), now)
-        self._open, self._tenants, self._expiry, self._admitted, self._prefills = {}, Tenants(), Expiry(), [], []
-        self._adapters.clear()
-        self.memory = Memory(self._capacity, self.memory.caching)
+        self._start_empty()
 
     def report(self) -> tuple[list[Event], StepStats]:
         """All that has happened since the last report."""
         events, stats = self._outbox.take()
-        unstarted = sum(not sequence.computed for sequence in self._prefills) if self._prefills else 0
-        stats.running, stats.waiting = len(self._admitted) - unstarted, self._tenants.waiting + unstarted
+        prefills = self._prefills.line
+        unstarted = sum(not sequence.computed for sequence in prefills) if prefills else 0
+        stats.running = len(self._admitted) - unstarted
+        stats.waiting = self._tenants.waiting + unstarted
         stats.held_back = self._held_back if self._tenants.waiting else None
-        stats.evictions, self.memory.pool.evictions = self.memory.pool.evictions, 0
+        stats.evictions = self.memory.pool.evictions
+        self.memory.pool.evictions = 0
         stats.kv_usage = self.memory.pool.held / self._capacity.pages
         stats.kv_waste = self.memory.waste(self._admitted)
         if self._adapters:
@@ -166,6 +171,7 @@ class Scheduler:
         return events, stats
 
     def _plan_decoding(self) -> Batch:
+        """A row for each decoding sequence, unless its last token is being drawn already."""
         spans, keys = [], 0
         for sequence in self._admitted[:]:  # one that is preempted meanwhile is prefilling again
             start = sequence.computed
@@ -173,6 +179,7 @@ class Scheduler:
                 continue
             if start == sequence.room and not self._make_room(sequence):
                 continue
+            # A token that is still in flight is named by the row that draws it: see `StepPlan.tokens`.
             token = sequence.tokens[start] if start < len(sequence.tokens) else ~sequence.logit_row
             spans.append(Span(sequence, sequence.epoch, sequence.slot, start, [token], 1))
             sequence.computed = start + 1
@@ -182,13 +189,15 @@ class Scheduler:
     def _make_room(self, sequence: Sequence) -> bool:
         """Find a page for the next token. False if the sequence itself had to yield."""
         while self.memory.pool.available < self.memory.groups:
-            self._preempt(last := self._tenants.last(self._admitted))
+            last = self._tenants.last(self._admitted)
+            self._preempt(last)
             if last is sequence:
                 return False
         self.memory.grow(sequence, sequence.computed + 1)
         return True
 
     def _admit(self, before: Sequence | None = None) -> None:
+        """Take sequences from the head of the queue, until one finds no room or is `before`."""
         while (sequence := self._tenants.first()) and sequence is not before:
             self._held_back = self.memory.admit(sequence, spare_places=len(self._admitted))
             while self._held_back and (last := self._tenants.displaced_by(sequence, self._held_back)):
@@ -198,74 +207,22 @@ class Scheduler:
                 return
             self._tenants.admit(sequence)
             insort(self._admitted, sequence, key=lambda other: other.rank)
-            self._line_up(sequence, self._prefills, self.memory.frontier(sequence))
-
-    def _line_up(self, sequence: Sequence, prefills: list[Sequence], start: int) -> None:
-        sequence.deadline = self._prefilled + _PATIENCE * (len(sequence.tokens) - start)
-        insort(prefills, sequence, key=lambda other: (other.rank[0], other.deadline))
+            self._prefills.add(sequence)
 
     def _in_time(self, sequence: Sequence) -> bool:
         """Whether a new sequence can meet its target, or has only its own call to wait for."""
-        oldest, arrival = next(iter(self._open.values())), sequence.request.arrival
+        oldest = next(iter(self._open.values()))
+        arrival = sequence.request.arrival  # which all requests of a call share
         if oldest is sequence or (arrival and arrival == oldest.request.arrival):
             return True
         self._admit(before=sequence)  # so that it finds the pages which those that came with it will fill
-        self._line_up(sequence, prefills := self._prefills[:], self.memory.ready(sequence))
+        prefills = self._prefills.line_with(sequence)
         return self._forecast.promise(sequence, self._admitted, prefills, self._tenants, self.memory)
-
-    def _plan_prefill(self, batch: Batch, turn: Turn, now: float) -> None:
-        (prefills, decoding, limit), done, pooling = turn, 0, self._capacity.pooling
-        for sequence in prefills:
-            # With nobody decoding, the only ones to wait are those whose prompts end in this step.
-            budget = min(self._pace.budget(decoding if decoding.rows else batch.load), limit)
-            start = self.memory.frontier(sequence)
-            end = start + self._pace.prefill_length(sequence, start, batch.load, budget, first=not done)
-            if end == start:
-                break
-            if sequence.scheduled is None:
-                sequence.scheduled = now
-            if not sequence.preemptions:
-                sequence.cached_tokens += max(min(start, len(sequence.request.prompt_ids)) - sequence.computed, 0)
-            self.memory.fill(sequence, start, end)
-            self._prefilled += end - start
-
-            first_logit = len(sequence.prompt_scores) if sequence.scoring else len(sequence.tokens) - 1
-            logits = end - start if pooling == "mean" else max(end - max(start, first_logit), 0)
-            span = Span(sequence, sequence.epoch, sequence.slot, start, sequence.tokens[start:end], logits)
-            span.prefill, span.leading = True, pooling == "first"
-            batch.spans.append(span)
-            batch.load = batch.load.with_span(start, end - start, logits)
-            if end < len(sequence.tokens):
-                break
-            sequence.prefilling = False
-            done += 1
-        for sequence in prefills[:done]:
-            self._prefills.remove(sequence)
-
-    def _plan_drafts(self, batch: Batch, drafter: Drafter) -> None:
-        capacity = self._capacity
-        drafts = choose_drafts(
-            drafter,
-            self._cost,
-            batch.spans,
-            batch.load,
-            rows=min(capacity.rows, capacity.logit_rows) - batch.load.rows,
-            budget=self._pace.budget(batch.load),
-            least_gain=_LEAST_DRAFT_GAIN_OVERLAPPED if capacity.overlaps else _LEAST_DRAFT_GAIN,
-        )
-        batch.urgent = bool(drafts)
-        if not drafts or self._in_flight:  # those guesses are a token behind: they only show that drafting pays
-            return
-        for span in batch.spans:
-            if tokens := drafts.get(sequence := span.sequence):
-                span.drafts = self.memory.grow(sequence, sequence.computed + len(tokens)) - sequence.computed
-                span.tokens += tokens[: span.drafts]
-                span.logits += span.drafts
-                batch.load = batch.load.with_drafts(span.drafts, sequence.computed)
 
     def _commit_prefill(self, span: Span, drawn: list[int], samples: Samples, row: int, now: float) -> None:
         """Its logit rows score prompt tokens, except for one at the very end, which draws a token."""
-        sequence, request, end = span.sequence, span.sequence.request, span.start + len(span.tokens)
+        sequence, request = span.sequence, span.sequence.request
+        end = span.start + len(span.tokens)
         if NO_TOKEN in drawn:
             self.end(request.id, sequence.impasse(), now)
             return
@@ -279,7 +236,8 @@ class Scheduler:
                 self._outbox.vector(sequence, samples.vectors[row : row + span.logits].mean(0), samples, now)
                 self._close(sequence)
             return
-        if scored := len(drawn) - complete:
+        scored = len(drawn) - 1 if complete else len(drawn)
+        if scored:
             sequence.prompt_scores += read_scores(samples, row, scored, request.prompt_logprobs or 0)
         if complete:
             self._commit_tokens(span, drawn[scored:] if request.max_tokens else [], samples, row + scored, now)
@@ -293,17 +251,19 @@ class Scheduler:
             self._tenants.charge(sequence, accepted)
             del drawn[accepted + 1 :]
         finish = sequence.extend(drawn)
-        if (len(sequence.tokens) - 1) // self.memory.page_size > sequence.trimmed // self.memory.page_size:
-            self.memory.publish(sequence, len(sequence.tokens) - 1)
+        written, page_size = len(sequence.tokens) - 1, self.memory.page_size  # the newest token has no KV yet
+        if written // page_size > sequence.trimmed // page_size:  # a page has filled up
+            self.memory.publish(sequence, written)
         self._outbox.output(sequence, drawn, samples, row, finish, now)
         if finish:
             self._close(sequence)
 
     def _preempt(self, sequence: Sequence) -> None:
+        """Send it back to the queue, with its tokens but not its pages."""
         if sequence.computed:
             sequence.preemptions += 1
             self._outbox.stats.preemptions += 1
-        self._tenants.add(sequence)
+        self._tenants.add(sequence)  # first, or a tenant with no other request would count as having left
         self._evict(sequence)
 
     def _close(self, sequence: Sequence) -> None:
@@ -318,9 +278,10 @@ class Scheduler:
         del self._open[sequence.request.id]
 
     def _evict(self, sequence: Sequence) -> None:
+        """Take it out of the queue or, if it was admitted, out of its slot."""
         self._tenants.remove(sequence)
         if sequence.slot >= 0:
             self._admitted.remove(sequence)
             if sequence.prefilling:
-                self._prefills.remove(sequence)
+                self._prefills.line.remove(sequence)
             self.memory.release(sequence)

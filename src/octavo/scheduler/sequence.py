@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from octavo.core.events import Finish, TokenLogprobs
+from octavo.core.executor import Capacity
 from octavo.core.request import Request
 from octavo.core.step import NO_TOKEN
 from octavo.kv.chain import Chain
@@ -56,6 +57,14 @@ class Sequence:
     scheduled: float | None = None
     first_token: float | None = None
     last_token: float | None = None
+
+    @staticmethod
+    def of(request: Request, capacity: Capacity, rank: Rank, guide: Guide | None, now: float) -> "Sequence":
+        tokens: list[int] = []
+        namespace = f"{request.adapter.digest if request.adapter else ''} {request.cache_namespace}"
+        chain = Chain(namespace, tokens, capacity.page_size, len(capacity.windows))
+        limit = min(len(request.prompt_ids) + request.max_tokens, capacity.context)
+        return Sequence(request, tokens, limit, chain, now, rank, guide)
 
     @property
     def length(self) -> int:
