@@ -10,7 +10,7 @@ from octavo.core.events import Event, Finish, FinishReason
 from octavo.core.executor import Executor, PendingSamples
 from octavo.core.request import Request
 from octavo.core.settings import EngineSettings
-from octavo.core.stats import Listener
+from octavo.core.stats import Listener, StepStats
 from octavo.decoding.draws import DrawBuilder
 from octavo.decoding.masks import Masker
 from octavo.decoding.speculation import read_speculation
@@ -24,6 +24,8 @@ logger = logging.getLogger(__name__)
 
 
 class _Flight(NamedTuple):
+    """A step that has been submitted, and is not committed yet."""
+
     batch: Batch
     samples: PendingSamples
     submitted: float
@@ -54,7 +56,7 @@ class Engine:
         self._masker = Masker(self._overlaps)
         self._flight: _Flight | None = None
         self._landed = 0.0  # when the latest step's samples arrived
-        self._skipped = False
+        self._skipped = False  # whether the latest `step` ran nothing
 
     @property
     def busy(self) -> bool:
@@ -77,24 +79,22 @@ class Engine:
     def step(self) -> list[Event]:
         began = self._clock()
         try:
-            # Those who were turned away hear of it without waiting for a step, but cannot keep steps from running.
-            self._skipped = self._scheduler.expire(began) and not self._skipped
-            if not self._skipped:
+            # Those who were turned away hear of it without waiting for a step, but never delay two steps in a row.
+            refusals = self._scheduler.expire(began)
+            if refusals and not self._skipped:
+                self._skipped = True
+            else:
+                self._skipped = False
                 self._advance(began)
         except Exception as error:
             logger.exception("The engine has failed")
-            self.halt(f"the engine has failed and must be restarted: {type(error).__name__}: {error}")
+            self.halt(failure_text(error))
         except BaseException:
             self.halt("the engine was interrupted inside a step and must be restarted")
             raise
         events, stats = self._scheduler.report()
         stats.began, stats.ended = began, self._clock()
-        for listener in self.listeners:
-            try:
-                listener(stats)
-            except Exception:
-                logger.exception("A statistics listener has failed, and is removed")
-                self.listeners = [other for other in self.listeners if other is not listener]
+        self._tell_listeners(stats)
         return events
 
     def run(self, requests: Iterable[Request]) -> dict[str, list[Event]]:
@@ -129,14 +129,15 @@ class Engine:
         submitted = self._clock()
         try:
             handle = self.executor.submit(batch.plan)
-            sound = self._land(later=batch)
-            samples = self.executor.sample(handle, self._masker.apply(batch, self._draws.build(batch)))
+            earlier_landed = self._land(later=batch)
+            draws = self._masker.apply(batch, self._draws.build(batch))  # only now are all earlier tokens known
+            samples = self.executor.sample(handle, draws)
         except DeviceMemoryError as error:
             self._masker.discard()
-            if self._land(later=batch):
+            if self._land(later=batch):  # or else the earlier step has failed too, and has voided this one
                 self._fail(batch, None, error)
             return
-        if sound:
+        if earlier_landed:
             self._flight = _Flight(batch, samples, submitted)
             if batch.urgent or not self._overlaps:
                 self._land()
@@ -145,20 +146,33 @@ class Engine:
         """Commit the step in flight, if any. False if it failed, which voids the `later` one too."""
         if self._flight is None:
             return True
-        (batch, pending, submitted), self._flight = self._flight, None
+        batch, pending, submitted = self._flight
+        self._flight = None
         try:
             samples = pending.result()
         except DeviceMemoryError as error:
             self._fail(batch, later, error)
             return False
         now = self._clock()
-        self._cost.observe(batch.load, now - max(submitted, self._landed))
+        started = max(submitted, self._landed)  # the device runs one step at a time
+        self._cost.observe(batch.load, now - started)
         self._landed = now
         self._scheduler.commit(batch, samples, now)
         return True
 
     def _fail(self, batch: Batch, later: Batch | None, error: DeviceMemoryError) -> None:
         logger.error("A step of %d tokens ran out of device memory: %s", batch.load.rows, error)
-        self._scheduler.fail(
-            batch, later, f"the device ran out of memory in this request's step: {error}", self._clock()
-        )
+        reason = f"the device ran out of memory in this request's step: {error}"
+        self._scheduler.fail(batch, later, reason, self._clock())
+
+    def _tell_listeners(self, stats: StepStats) -> None:
+        for listener in self.listeners:
+            try:
+                listener(stats)
+            except Exception:
+                logger.exception("A statistics listener has failed, and is removed")
+                self.listeners = [other for other in self.listeners if other is not listener]
+
+
+def failure_text(error: BaseException) -> str:
+    return f"the engine has failed and must be restarted: {type(error).__name__}: {error}"

@@ -12,7 +12,7 @@ from functools import partial
 from octavo.core.errors import EngineError, InvalidRequestError
 from octavo.core.events import Event, FinishReason
 from octavo.core.request import Request
-from octavo.engine.loop import Engine
+from octavo.engine.loop import Engine, failure_text
 from octavo.engine.timeshare import Timeshare
 from octavo.observe.stalls import StallWatch
 
@@ -149,4 +149,4 @@ class EngineRunner:
             action()
         except BaseException as error:
             logger.exception("The engine's thread has failed")
-            self.engine.halt(f"the engine has failed and must be restarted: {type(error).__name__}: {error}")
+            self.engine.halt(failure_text(error))
