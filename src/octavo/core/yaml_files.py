@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import chain
 from typing import Any, TypeVar
 
 import yaml
@@ -11,6 +12,7 @@ from octavo.core.errors import StartupError
 from octavo.core.text_files import open_text
 
 MOST_CHARACTERS = 1 << 20
+MOST_NESTING = 64
 
 _Content = TypeVar("_Content")
 
@@ -26,6 +28,8 @@ def read_yaml(path: str, read: Callable[[Any, list[yaml.Node]], _Content]) -> _C
             return read(*_documents(text))
         except yaml.scanner.ScannerError:  # editors leave tabs and no-break spaces where YAML wants spaces
             return read(*_documents(text.replace("\xa0", " ").expandtabs(2)))
+    except _TooDeepError as error:
+        raise StartupError(f"{path}, line {error.line} is nested more than {MOST_NESTING} deep: flatten it") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise StartupError(f"{path}, line {line} is not plain text: save the file as UTF-8") from None
@@ -46,8 +50,41 @@ def is_null(node: yaml.Node) -> bool:
     return bool(node.tag == "tag:yaml.org,2002:null")
 
 
+class _TooDeepError(Exception):
+    def __init__(self, mark: Any) -> None:
+        self.line = mark.line + 1
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses deep nesting early, since the time to scan it, and to follow aliases into it, grows with its square."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._depths: dict[yaml.Node, int] = {}  # of the lists and mappings so far
+
+    def fetch_more_tokens(self) -> None:
+        if self.flow_level + len(self.indents) > MOST_NESTING:
+            raise _TooDeepError(self.get_mark())
+        super().fetch_more_tokens()
+
+    def compose_sequence_node(self, anchor: Any) -> yaml.SequenceNode:
+        node = super().compose_sequence_node(anchor)
+        self._measure(node, node.value)
+        return node
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        self._measure(node, chain.from_iterable(node.value))
+        return node
+
+    def _measure(self, node: yaml.Node, children: Iterable[yaml.Node]) -> None:
+        self._depths[node] = 1 + max((self._depths.get(child, 0) for child in children), default=0)
+        if self._depths[node] > MOST_NESTING:
+            raise _TooDeepError(node.start_mark)
+
+
 def _documents(text: str) -> tuple[Any, list[yaml.Node]]:
-    loader: Any = yaml.SafeLoader(text)
+    loader: Any = _Loader(text)
     documents = []
     while loader.check_node():
         if not is_null(root := loader.get_node()):

@@ -1,0 +1,30 @@
+import pytest
+
+from octavo.core.errors import StartupError
+from octavo.core.yaml_files import MOST_NESTING, read_yaml
+
+NESTED = {
+    "lists": lambda depth: "[" * depth + "]" * depth,
+    "mappings": lambda depth: "{a: " * depth + "1" + "}" * depth,
+    "blocks": lambda depth: "- " * depth + "1",
+    "aliases": lambda depth: "- &a2 [1]\n" + "".join(f"- &a{n + 1} [*a{n}]\n" for n in range(2, depth)),
+}
+
+
+def count_documents(tmp_path, text):
+    (tmp_path / "f.yaml").write_text(text)
+    return read_yaml(str(tmp_path / "f.yaml"), lambda loader, documents: len(documents))
+
+
+@pytest.mark.parametrize("form", NESTED)
+def test_nesting_is_read_up_to_its_limit_and_refused_past_it(tmp_path, form):
+    assert count_documents(tmp_path, NESTED[form](MOST_NESTING)) == 1
+    for depth in (MOST_NESTING + 1, 20_000):
+        with pytest.raises(StartupError, match=r"line \d+ is nested more than 64 deep"):
+            count_documents(tmp_path, NESTED[form](depth))
+
+
+def test_scanning_stops_at_the_limit(tmp_path):
+    """PyYAML would look ahead as far as the stray character, and complain of that."""
+    with pytest.raises(StartupError, match="line 2 is nested"):
+        count_documents(tmp_path, "a: 1\nb: " + "[" * (MOST_NESTING + 9) + "@")
