@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from octavo import AsyncEngineArgs, AsyncLLM, RequestOutputKind, SamplingParams
-from octavo.core.errors import EngineError
+from octavo.core.errors import EngineError, InvalidRequestError
 from tests.api.helpers import GatedExecutor
 
 LONG = SamplingParams(max_tokens=2000, ignore_eos=True, seed=1)
@@ -54,6 +54,11 @@ def test_abort_ends_a_request_and_closing_spares_another_with_the_same_label(eng
         return (await collect(aborted))[-1], reused[-1]
 
     assert [result.outputs[0].finish_reason for result in asyncio.run(main())] == ["abort", "length"]
+
+
+def test_missing_params_are_refused_by_name(engine):
+    with pytest.raises(InvalidRequestError, match="sampling_params must be a SamplingParams, not None"):
+        asyncio.run(collect(engine.generate("a", None, "1")))
 
 
 def test_shutdown_fails_running_requests_and_the_health_check(engine):

@@ -117,6 +117,9 @@ def test_stepping_gives_what_generate_does(llm, tiny_llama, kind):
     for prompt in "abc":
         engine.add_request(prompt, prompt, dataclasses.replace(GREEDY, output_kind=kind))
     engine.abort_request("c")
+    with pytest.raises(ValueError, match="must be a SamplingParams"):
+        engine.add_request("d", "d", None)
+    assert engine.get_num_unfinished_requests() == 2
     results = []
     while engine.has_unfinished_requests():
         results += engine.step()

@@ -10,7 +10,9 @@ from transformers import AutoTokenizer
 
 import octavo
 from octavo import LLM, SamplingParams
+from octavo.core.adapter import Adapter
 from octavo.core.errors import EngineError, InvalidRequestError, StartupError
+from octavo.engine.adapters import Adapters, LoRARequest
 from tests.api.helpers import GatedExecutor, eventually, user
 from tests.support import CONTEXT, transformers_logprobs
 
@@ -116,6 +118,32 @@ def test_one_bad_prompt_runs_none(tiny_llama):
     with pytest.raises(InvalidRequestError, match="each of the 2 prompts"):
         llm.generate(["a", "b"], [GREEDY])
     assert executor.steps == steps
+
+
+@pytest.mark.parametrize("prompts", [b"abc", [b"abc"], None, 5])
+def test_what_is_no_prompt_is_refused_and_not_read_as_token_ids(llm, prompts):
+    with pytest.raises(InvalidRequestError, match="a prompt is a string"):
+        llm.generate(prompts, GREEDY)
+
+
+@pytest.mark.parametrize("params", [5, {"temperature": 0}, [None]])
+def test_params_of_another_type_are_refused_by_name(llm, params):
+    with pytest.raises(InvalidRequestError, match="sampling_params must be a SamplingParams"):
+        llm.generate("x", params)
+
+
+def test_an_adapter_to_load_in_place_is_read_once_for_each_call(llm, monkeypatch):
+    reads = []
+
+    def read(name, path):
+        reads.append(name)
+        return Adapter(name, path, "digest", {})
+
+    monkeypatch.setattr(llm._intake, "adapters", Adapters(read))
+    monkeypatch.setattr(llm, "_enqueued", {})
+    for _ in range(2):
+        llm.enqueue(["a", "b", "c"], GREEDY, LoRARequest("tone", 1, "folder", load_inplace=True))
+    assert reads == ["tone", "tone"]
 
 
 def test_ctrl_c_cancels_the_call_and_the_next_one_works(tiny_llama):

@@ -3,6 +3,7 @@
 import asyncio
 import weakref
 from collections.abc import AsyncGenerator, Iterable
+from functools import partial
 
 from octavo.core.errors import EngineError
 from octavo.core.settings import EngineSettings
@@ -13,7 +14,7 @@ from octavo.engine.dispatch import Dispatcher, Generation
 from octavo.engine.inputs import PromptInput, choices_for, refuse_unsupported
 from octavo.engine.loop import Engine
 from octavo.engine.outputs import OutputReader, RequestOutput
-from octavo.engine.sampling_params import RequestOutputKind, SamplingParams
+from octavo.engine.sampling_params import RequestOutputKind, SamplingParams, require_params
 from octavo.engine.script_tokenizer import ScriptTokenizer
 from octavo.engine.startup import load_model
 
@@ -51,18 +52,12 @@ class AsyncLLM:
         `request_id` is a label for `abort` and the results. It need not be unique.
         """
         refuse_unsupported(trace_headers=trace_headers or None)
-        kind = sampling_params.output_kind
+        kind = require_params(sampling_params).output_kind
         text = prompt.get("prompt") if isinstance(prompt, dict) else prompt
-        if (
-            sampling_params.structured_outputs
-            or lora_request
-            or (isinstance(text, str) and len(text) > _CHARACTERS_ON_THE_LOOP)
-        ):
-            choices = await asyncio.to_thread(
-                choices_for, self._intake, prompt, sampling_params, priority, lora_request
-            )
-        else:
-            choices = choices_for(self._intake, prompt, sampling_params, priority, lora_request)
+        long = isinstance(text, str) and len(text) > _CHARACTERS_ON_THE_LOOP
+        may_block = long or sampling_params.structured_outputs or lora_request
+        make_choices = partial(choices_for, self._intake, prompt, sampling_params, priority, lora_request)
+        choices = await asyncio.to_thread(make_choices) if may_block else make_choices()
         reader = OutputReader(request_id, choices, self._intake.tokenizer, deltas=kind is RequestOutputKind.DELTA)
         generation = Generation(choices, streaming=kind is not RequestOutputKind.FINAL_ONLY)
         dispatcher = self._dispatcher_on_this_loop()

@@ -37,7 +37,7 @@ def choices_for(
     given: dict[str, Any] = {**prompt_input} if isinstance(prompt_input, dict) else {key: prompt_input}
     refuse_unsupported(**{key: value for key, value in given.items() if key not in _KEYS})
     ids = given.get("prompt_token_ids")
-    if isinstance(ids, Iterable):
+    if isinstance(ids, Iterable) and not isinstance(ids, bytes):  # whose values would pass for ids
         prompt = intake.prompts.from_ids(ids)._replace(text=given.get("prompt"))
     elif ids is None and "prompt" in given:
         prompt = intake.prompts.from_text(given["prompt"])

@@ -14,7 +14,7 @@ from octavo.engine.inputs import PromptInput, choices_for
 from octavo.engine.loop import Engine
 from octavo.engine.outputs import OutputReader, RequestOutput
 from octavo.engine.runner import EngineRunner
-from octavo.engine.sampling_params import RequestOutputKind, SamplingParams
+from octavo.engine.sampling_params import RequestOutputKind, SamplingParams, require_params
 from octavo.engine.script_tokenizer import ScriptTokenizer
 from octavo.engine.startup import load_model
 
@@ -48,7 +48,8 @@ class LLMEngine:
     ) -> None:
         if request_id in self._open:
             raise InvalidRequestError(f"request_id {request_id!r} is in use: give each request its own", "request_id")
-        choices, kind = choices_for(self._intake, prompt, params, priority, lora_request), params.output_kind
+        kind = require_params(params).output_kind
+        choices = choices_for(self._intake, prompt, params, priority, lora_request)
         generation = Generation(choices, streaming=kind is not RequestOutputKind.FINAL_ONLY)
         self._dispatcher.start(generation)
         reader = OutputReader(request_id, choices, self._intake.tokenizer, deltas=kind is RequestOutputKind.DELTA)

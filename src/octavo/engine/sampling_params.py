@@ -161,6 +161,12 @@ class SamplingParams:
                 value.validate()
 
 
+def require_params(given: object) -> SamplingParams:
+    if not isinstance(given, SamplingParams):
+        raise _refusal("sampling_params", "a SamplingParams", given)
+    return given
+
+
 def _is_finite(value: Any) -> bool:
     try:
         return isinstance(value, float | int | Real) and math.isfinite(value)
