@@ -157,6 +157,7 @@ def test_a_bad_config_is_refused_by_name(config, named):
         read_speculation(EngineSettings(model="m", speculative_config=config))
 
 
-def test_a_config_with_speculation_off_is_refused():
+@pytest.mark.parametrize("config", [{}, {"method": "ngram"}])
+def test_a_config_with_speculation_off_is_refused(config):
     with pytest.raises(StartupError, match="--no-speculation"):
-        read_speculation(EngineSettings(model="m", speculation=False, speculative_config={"method": "ngram"}))
+        EngineSettings(model="m", speculation=False, speculative_config=config)

@@ -202,7 +202,7 @@ class EngineSettings:
                 raise StartupError(f"{flag_of(name)} ({name}) must be above 0, not {getattr(self, name)}")
         if self.kv_cache_memory_bytes and self.num_gpu_blocks_override:
             raise StartupError("--kv-cache-memory-bytes and --num-gpu-blocks-override both size the KV pool: give one")
-        if self.speculative_config and not self.speculation:
+        if self.speculative_config is not None and not self.speculation:
             raise StartupError("--speculative-config sets up what --no-speculation turns off: give one")
         if self.target_itl_ms and not self.enable_chunked_prefill:
             raise StartupError(

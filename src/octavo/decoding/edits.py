@@ -7,14 +7,17 @@ from collections import deque
 
 import numpy as np
 
-from octavo.core.request import Request
+from octavo.core.request import Request, Sampling
 from octavo.core.step import Ints, LogitEdits
 
 
 def needs_edits(request: Request) -> bool:
     sampling = request.sampling
-    penalized = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
-    return bool(penalized or sampling.logit_bias or (request.min_tokens and request.stop_ids))
+    return bool(_penalizes(sampling) or sampling.logit_bias or (request.min_tokens and request.stop_ids))
+
+
+def _penalizes(sampling: Sampling) -> bool:
+    return bool(sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1)
 
 
 class Edits:
@@ -23,6 +26,7 @@ class Edits:
     def __init__(self, request: Request) -> None:
         self._request = request
         sampling = request.sampling
+        self._penalizes = _penalizes(sampling)
         self._window = deque(request.prompt_ids[-sampling.penalty_window :] if sampling.penalty_window else ())
         seen = dict.fromkeys((self._window or request.prompt_ids) if sampling.repetition_penalty != 1 else ())
         self._entries = {token: entry for entry, token in enumerate(seen)}
@@ -40,7 +44,7 @@ class Edits:
     def advance(self, token: int) -> None:
         request, sampling = self._request, self._request.sampling
         self.length += 1
-        if sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1:
+        if self._penalizes:
             count = self._counts[token] = self._counts.get(token, 0) + 1
             entry = self._entry(token)
             self.repetition[entry] = sampling.repetition_penalty

@@ -43,12 +43,12 @@ def read_speculation(settings: EngineSettings) -> Speculation | None:
     """None if speculation is off."""
     if settings.speculative_config is None:
         return Speculation() if settings.speculation else None
-    if not settings.speculation:
-        raise StartupError("--speculative-config and --no-speculation contradict each other: drop one")
     config = {key: value for key, value in settings.speculative_config.items() if value is not None}
     method = _pop_method(config)
     fields = dict(_read_field(method, key, value) for key, value in config.items())
-    speculation = Speculation(**{"remembered_outputs": 0} if method == "ngram" else {}, **fields)
+    if method == "ngram":
+        fields["remembered_outputs"] = 0
+    speculation = Speculation(**fields)
     if speculation.shortest_match <= speculation.longest_match:
         return speculation
     if "shortest_match" not in fields:

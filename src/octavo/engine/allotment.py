@@ -70,15 +70,15 @@ def claim_of(needs: Needs, settings: EngineSettings, model_context: int, budget:
 
 
 def capacity_within(needs: Needs, settings: EngineSettings, model_context: int, kv_bytes: int) -> Capacity:
-    sizes = {"page_bytes": needs.page_bytes, "free_bytes": kv_bytes}
     return fit_capacity(
         settings,
         model_context,
         needs.limits,
+        page_bytes=needs.page_bytes,
+        free_bytes=kv_bytes,
         windows=needs.windows,
         idle_bytes=needs.idle_bytes,
         overlaps=False,
-        **sizes,
     )
 
 

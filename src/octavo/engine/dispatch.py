@@ -107,7 +107,3 @@ class Dispatcher:
                 self._engine.abort(choice.request.id, reason)
                 choice.finish(reason)
                 generation.note_change(choice)
-
-    def fail_all(self, error: str) -> None:
-        for generation in {generation for _, generation in self._running.values()}:
-            self.abort(generation, error)

@@ -8,9 +8,7 @@ from itertools import accumulate
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
 
 from octavo.core.stats import StepStats
-from octavo.observe.readings import BATCH_EDGES, BATCHES, COUNTERS, SHORTAGES, Reading
-
-_BATCH_OF_BITS = (*BATCHES, *[BATCHES[-1]] * 64)
+from octavo.observe.readings import BATCH_EDGES, BATCHES, COUNTERS, SHORTAGES, Reading, batch_bucket
 
 
 class Tally:
@@ -31,7 +29,7 @@ class Tally:
             counts["busy"] += seconds
             counts["output"] += stats.generated_tokens
             if stats.batch_size:
-                counts[_BATCH_OF_BITS[(stats.batch_size - 1).bit_length()]] += 1
+                counts[BATCHES[batch_bucket(stats.batch_size)]] += 1
                 counts["sequences"] += stats.batch_size
             if stats.held_back:
                 counts[f"short of {stats.held_back}"] += seconds
