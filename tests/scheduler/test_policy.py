@@ -96,9 +96,10 @@ def test_more_choices_than_slots_run_in_turns():
 
 
 @pytest.mark.parametrize("overlaps", [False, True])
-def test_the_oldest_request_gains_a_token_at_every_step_of_a_full_pool(overlaps):
+@pytest.mark.parametrize("tenants", ["aaaa", "abcd", "abab", "abbb"])
+def test_the_oldest_request_gains_a_token_at_every_step_of_a_full_pool(tenants, overlaps):
     engine, _ = start(PLAIN, pages=12, rows=8, sequences=4, overlaps=overlaps)
-    requests = [request(name, 14, 130) for name in range(4)]
+    requests = [request(name, 14, 130, tenant=tenant, weight=1 + name) for name, tenant in enumerate(tenants)]
     events, steps = defaultdict(list), []
     for each in requests:
         engine.add(each)
@@ -156,12 +157,14 @@ def test_a_short_prompt_does_not_wait_for_a_long_one(users):
 
 
 @pytest.mark.parametrize("sequences", [2, 64])
-def test_a_cold_prompt_is_served_amid_endless_warm_ones(sequences):
+@pytest.mark.parametrize(("tenants", "steps"), [(("", ""), 40), (("a", "b"), 80)])
+def test_a_cold_prompt_is_served_amid_endless_warm_ones(tenants, steps, sequences):
     engine, _ = start(PLAIN, rows=64, sequences=sequences)
     engine.add(request("cold", 600, 1))
-    for step in range(40):
+    for step in range(steps):
         for number in range(8):
-            engine.add(Request(f"{step} {number}", prompt(64) + prompt(12, 8 * step + number + 1), 1))
+            warm = prompt(64) + prompt(12, 8 * step + number + 1)
+            engine.add(Request(f"{step} {number}", warm, 1, tenant=tenants[number % 2]))
         if any(event.request_id == "cold" for event in engine.step()):
             return
     pytest.fail("the cold prompt starved")

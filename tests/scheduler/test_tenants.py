@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter, defaultdict
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -38,6 +37,25 @@ def test_while_rows_are_free_every_stream_gets_one():
     engine, fake = start(PLAIN)
     engine.run(request(name, 4, 20, tenant=str(name % 2), weight=1 + 9 * (name % 2)) for name in range(12))
     assert [len(plan.starts) for plan in fake.plans] == [12] * 20
+
+
+@pytest.mark.parametrize("sequences", [2, 8])
+def test_no_stream_sits_out_a_step_for_want_of_slots(sequences):
+    engine, _ = start(PLAIN, sequences=sequences)
+    engine.run(request(name, 4, 5 + name % 7, tenant=str(name % 2), weight=1 + 9 * (name % 2)) for name in range(40))
+    assert {stats.batch_size for stats in engine.stats if stats.waiting} == {sequences}
+
+
+def test_a_latecomer_gets_its_share_of_the_rows_before_it_has_its_share_of_the_slots():
+    world = World()
+    replica = Replica(world, learning=False, sequences=64)
+    for tenant in ("early", "late"):
+        for _ in range(100):
+            replica.send(world.request(10, 4000, tenant=tenant))
+        world.run(4)
+    world.served.clear()
+    world.run(2)
+    assert world.served["late"] == pytest.approx(world.served["early"], rel=0.1)
 
 
 @pytest.mark.parametrize("overlaps", [False, True])
@@ -126,36 +144,6 @@ def test_priority_counts_only_within_a_tenant():
     engine, _ = start(PLAIN, sequences=1)
     requests = [request(f"a{-rank}", 9, 1, tenant="a", priority=rank) for rank in (-1, -2, -3)]
     assert list(_ends(engine, [*requests, request("b", 9, 1, tenant="b", priority=5)])) == ["a3", "b", "a2", "a1"]
-
-
-@pytest.mark.parametrize("overlaps", [False, True])
-@pytest.mark.parametrize("owners", ["abcd", "abab", "abbb"])
-def test_the_oldest_request_advances_at_every_step_of_a_full_pool(owners, overlaps):
-    engine, _ = start(PLAIN, pages=12, rows=8, sequences=4, overlaps=overlaps)
-    requests = [request(name, 14, 130, tenant=owner, weight=1 + name) for name, owner in enumerate(owners)]
-    events, steps = defaultdict(list), []
-    for each in requests:
-        engine.add(each)
-    while engine.busy:
-        for event in engine.step():
-            events[event.request_id].append(event)
-            steps += [len(engine.stats)] * (event.request_id == "0")
-    assert steps == list(range(steps[0], steps[0] + 130))
-    assert [outcome(events[each.id]) for each in requests] == list(map(expected, requests))
-    assert 0 < sum(stats.preemptions for stats in engine.stats) <= 10
-
-
-@pytest.mark.parametrize("sequences", [2, 64])
-def test_a_cold_prompt_is_served_amid_other_tenants_endless_warm_ones(sequences):
-    engine, _ = start(PLAIN, rows=64, sequences=sequences)
-    engine.add(request("cold", 600, 1))
-    for step in range(80):
-        for number in range(8):
-            warm = Request(f"{step} {number}", prompt(64) + prompt(12, 8 * step + number + 1), 1)
-            engine.add(replace(warm, tenant=str(number % 2)))
-        if any(event.request_id == "cold" for event in engine.step()):
-            return
-    pytest.fail("the cold prompt starved")
 
 
 @pytest.mark.parametrize("weight", [0, -1, math.nan, math.inf])
