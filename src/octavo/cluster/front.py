@@ -17,6 +17,7 @@ from starlette.types import ASGIApp
 from octavo.api.relay import Gateway, Relay
 from octavo.cluster import ClusterSettings
 from octavo.cluster.adapters import AdapterChanges
+from octavo.cluster.checks import check_nnodes
 from octavo.cluster.keeper import Keeper
 from octavo.cluster.launch import Launch, Placer
 from octavo.cluster.series import with_engines
@@ -37,19 +38,18 @@ class ReplicatedServer(Gateway):
 
     def __init__(self, given: Mapping[type, Any]) -> None:
         engine, server = given[EngineSettings], given[ServerSettings]
-        if engine.nnodes > 1:
-            raise StartupError(
-                "--data-parallel-size cannot span --nnodes: use --distributed-executor-backend ray, or start each "
-                "replica by itself behind `octavo gateway`"
-            )
-        key, names = secrets.token_hex(), server.served_model_name or (engine.model,)
+        count = given[ClusterSettings].data_parallel_size
+        check_nnodes(engine, count)
+        key = secrets.token_hex()
         shared = {each.name: getattr(server, each.name) for each in fields(FrontSettings)}
         super().__init__(GatewaySettings(**shared, upstream_api_key=key), _Keeping)
         if any(pool.settings.upstreams for pool in self.relay.gate.pools):
             raise StartupError(f"{server.pools} lists upstreams, which only `octavo gateway` has: remove them")
         own = {**given, ClusterSettings: ClusterSettings(), ServerSettings: _behind_the_front(server, key)}
-        level, count = logging.getLogger("octavo").getEffectiveLevel(), given[ClusterSettings].data_parallel_size
-        self.relay.adopt([Launch(index, own, level) for index in range(count)], names[0], self)
+        level = logging.getLogger("octavo").getEffectiveLevel()
+        launches = [Launch(index, own, level) for index in range(count)]
+        names = server.served_model_name or (engine.model,)
+        self.relay.adopt(launches, names[0], self)
 
     def _build(self) -> tuple[Relay, ASGIApp]:
         relay, app = super()._build()
@@ -68,7 +68,8 @@ class _Keeping(Relay):
     loaded = False  # every replica has served
 
     def adopt(self, launches: list[Launch], model_name: str, host: Gateway) -> None:
-        key, self.adapters = str(self.settings.upstream_api_key), AdapterChanges()
+        key = str(self.settings.upstream_api_key)
+        self.adapters = AdapterChanges()
         self._keepers = [Keeper(launch, self.fleet, key, self.adapters, lambda: self.stopping) for launch in launches]
         self._engine, self._model_name, self._host = launches[0].given[EngineSettings], model_name, host
 
@@ -84,7 +85,8 @@ class _Keeping(Relay):
             works = [super().maintain(), self._announce(), *(keeper.keep(placer) for keeper in self._keepers)]
             parts = list(map(asyncio.create_task, works))
             try:
-                for part in (await asyncio.wait(parts, return_when=asyncio.FIRST_EXCEPTION))[0]:
+                ended, _ = await asyncio.wait(parts, return_when=asyncio.FIRST_EXCEPTION)
+                for part in ended:
                     part.result()
             finally:
                 for part in parts:
@@ -94,7 +96,8 @@ class _Keeping(Relay):
     async def _announce(self) -> None:
         while not all(keeper.has_served for keeper in self._keepers):
             await asyncio.sleep(_LOOK_EVERY_S)
-        self.loaded, host = True, self._host
+        self.loaded = True
+        host = self._host
         names = ", ".join(dict.fromkeys(name for replica in self.fleet.replicas.values() for name in replica.models))
         logger.info("Ready: serving %s from %d replicas on %s, %s", names, len(self._keepers), host.url, host.access)
 

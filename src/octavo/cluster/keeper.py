@@ -46,7 +46,8 @@ class Keeper:
             pause = 0.0 if time.monotonic() - began > _STEADY_AFTER_S else pause
             logger.error("Replica %d starts again in %g s: %s", self.index, pause, failure)
             await asyncio.sleep(pause)
-            pause, self.restarts = min(2 * pause or 1.0, _LONGEST_PAUSE_S), self.restarts + 1
+            pause = min(2 * pause or 1.0, _LONGEST_PAUSE_S)
+            self.restarts += 1
 
     async def _await_ready(self, running: Running) -> str | None:
         """It joins the fleet only then, or the gateway would warn of every stage of its loading."""

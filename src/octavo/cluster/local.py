@@ -1,4 +1,4 @@
-"""Replicas for this process's own use, as `api.local` gives one engine."""
+"""Replicas for this process's own use, as `api.server.local` gives one engine."""
 
 import asyncio
 import secrets

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import socket
-from collections.abc import Collection, Coroutine
+from collections.abc import Callable, Collection, Coroutine
 from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
@@ -26,7 +26,7 @@ class Fleet:
         self._settings = settings
         self.router = Router(settings.routing)
         self.replicas: dict[str, Replica] = {}  # by URL
-        self.started = False  # every replica that was given has been checked once
+        self.started = False  # a replica has been ready, or all that were given have been checked
         self._names: list[tuple[Upstream, str | None]] = []
         self._tasks: set[asyncio.Task[None]] | None = None
         listed: list[tuple[str, str | None]] = [(text, None) for text in settings.upstream]
@@ -101,11 +101,11 @@ class Fleet:
             await asyncio.gather(*self._tasks, return_exceptions=True)
             await asyncio.gather(*(replica.close() for replica in self.replicas.values()))
 
-    def spawn(self, work: Any, *arguments: Any) -> None:
+    def spawn(self, work: Callable[..., Coroutine[Any, Any, None]], *arguments: Any) -> None:
         """Run `work(*arguments)` until it ends or the gateway does. Does nothing before `maintain` runs."""
         if self._tasks is not None:
-            coroutine: Coroutine[Any, Any, None] = work(*arguments)
-            self._tasks.add(task := asyncio.create_task(coroutine))
+            task = asyncio.create_task(work(*arguments))
+            self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
 
     async def _watch(self, replica: Replica) -> None:
@@ -146,5 +146,5 @@ class Fleet:
 async def resolve(name: str) -> set[str]:
     """Of one family only, since a replica that has an address in both would count twice."""
     found = await asyncio.to_thread(socket.getaddrinfo, name, None, type=socket.SOCK_STREAM)
-    fourth = {str(address[0]) for family, *_, address in found if family == socket.AF_INET}
-    return fourth or {f"[{address[0]}]" for *_, address in found}
+    ipv4 = {str(address[0]) for family, *_, address in found if family == socket.AF_INET}
+    return ipv4 or {f"[{address[0]}]" for *_, address in found}

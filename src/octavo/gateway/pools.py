@@ -24,9 +24,8 @@ class PoolSettings:
     priority: int | None = limit(least=-(10**6), most=10**6)
 
     def takes(self, prompt_tokens: float, output_tokens: float) -> bool:
-        return prompt_tokens <= (self.max_prompt_tokens or math.inf) and output_tokens <= (
-            self.max_output_tokens or math.inf
-        )
+        most_prompt, most_output = self.max_prompt_tokens or math.inf, self.max_output_tokens or math.inf
+        return prompt_tokens <= most_prompt and output_tokens <= most_output
 
 
 Turn = asyncio.Future[None]
@@ -80,7 +79,8 @@ class Pool:
             tag, _, turn = heappop(self._turns)
             if not turn.done():
                 self._now, self.waiting = tag, self.waiting - 1
-                return turn.set_result(None)
+                turn.set_result(None)
+                return
         self.running -= 1
 
 

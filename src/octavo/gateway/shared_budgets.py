@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict
@@ -60,7 +61,7 @@ class SharedBudgets(Budgets):
     def __init__(self, url: str) -> None:
         super().__init__()
         try:
-            pool = BlockingConnectionPool.from_url(url.replace("valkey", "redis", url.startswith("valkey")))
+            pool = BlockingConnectionPool.from_url(re.sub("^valkey", "redis", url))
         except ValueError:
             raise StartupError(
                 "--redis must be a URL such as redis://host:6379/0, rediss://... or unix://..."
@@ -74,9 +75,11 @@ class SharedBudgets(Budgets):
         if charge.slots < 0:
             self._slots.pop(charge.ticket, None)
         limits = (tenant.tokens_per_minute or 0, tenant.requests_per_minute or 0, tenant.max_concurrent or 0)
+        amounts = (charge.tokens, charge.requests, charge.slots)
         keys = [_key(tenant, "spent"), _key(tenant, "slots")]
-        values: list[Any] = [*charge[:4], int(charge.forced), *limits, _LEASE_SECONDS]
-        if answer := self.shared and await self._ask(lambda: self._script(keys, values)):
+        values: list[Any] = [charge.ticket, *amounts, int(charge.forced), *limits, _LEASE_SECONDS]
+        answer = await self._ask(lambda: self._script(keys, values)) if self.shared else None
+        if answer:
             balance = Balance(answer[0].decode() or None, float(answer[1]), float(answer[2]))
             if not balance.short:
                 await super().charge(tenant, charge._replace(forced=True))

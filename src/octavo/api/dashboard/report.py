@@ -1,6 +1,7 @@
 """What the page draws, as JSON data. It holds no prompt, output or key."""
 
 import heapq
+import math
 import time
 from collections import Counter
 from dataclasses import asdict
@@ -31,8 +32,9 @@ _MOST_TENANTS = 50
 def report(front: Front, engines: Engines, sampler: Sampler, window: int) -> dict[str, Any]:
     """`window` is in seconds."""
     last, history = sampler.view(), sampler.history
-    step = -(-window // (TICK_SECONDS * _MOST_POINTS))
-    points, end = -(-window // (TICK_SECONDS * step)), last - (last + 1) % step  # old points never change
+    step = math.ceil(window / (TICK_SECONDS * _MOST_POINTS))  # ticks for a point
+    points = math.ceil(window / (TICK_SECONDS * step))
+    end = last - (last + 1) % step  # on a whole step, so that old points never change
     exact, smooth = (history.table(end, points, step, span) for span in (step, max(step, _SMOOTHED_TICKS)))
     lately = history.table(last, 1, 1, _SMOOTHED_TICKS)
     targets = {"first_token": target_first_token(front), "gap": sampler.target_gap}
@@ -70,7 +72,8 @@ def _events(table: Table) -> dict[str, Values]:
         known = table[f"{level} known"].any() or level in ("running", "waiting")
         series[level] = table.rate(level) * TICK_SECONDS * (1 if known else np.nan)
     memory = table.ratio("memory", "memory known")
-    series["memory"] = memory[np.maximum.accumulate(np.where(np.isnan(memory), 0, np.arange(len(memory))))]
+    latest_known = np.maximum.accumulate(np.where(np.isnan(memory), 0, np.arange(len(memory))))
+    series["memory"] = memory[latest_known]  # it stays in use while nothing is sampled
     return series
 
 

@@ -63,11 +63,13 @@ class Errand:
     _heard: float | None = None
 
     def go_to(self, replica: Replica | None, cached_tokens: int = 0) -> None:
+        """Move the request's load to `replica`, or with None just take it off the last one."""
         self._carry(0)
         self.replica, ticket = replica, self.ticket
         if replica:
             ticket.replica = replica.url
-            ticket.output_tokens *= self.written  # or else it starts again
+            if not self.written:  # it starts again
+                ticket.output_tokens = 0
             replica.requests += 1
             unread = max(0, ticket.prompt_tokens - cached_tokens) + ticket.output_tokens
             self._carry(unread + self._unwritten())

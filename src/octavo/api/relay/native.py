@@ -30,8 +30,8 @@ async def attempt(errand: Errand, replica: Replica) -> bytes:
         terms.history = len(history)
     else:
         errand.steps.clear()
-        left = (None if by == math.inf else by - began for by in (ticket.start_by, ticket.first_token_by))
-        terms.start_within, terms.first_token_within = left
+        terms.start_within = _seconds_left(ticket.start_by, began)
+        terms.first_token_within = _seconds_left(ticket.first_token_by, began)
     async with await forward(replica, errand.request, ticket, history + errand.body, terms) as response:
         if response.status != 200:
             raise await refusal_in(response, replica)
@@ -54,6 +54,10 @@ async def attempt(errand: Errand, replica: Replica) -> bytes:
         ticket.scheduled = began + ending.queue_seconds
     errand.relay.note_author(ticket.id, replica)
     return last
+
+
+def _seconds_left(deadline: float, now: float) -> float | None:
+    return None if deadline == math.inf else deadline - now
 
 
 async def _relay_frames(errand: Errand, replica: Replica, content: aiohttp.StreamReader) -> tuple[bytes, bytes]:

@@ -39,10 +39,11 @@ def relayed_app(relay: Relay, dialect: Dialect, endpoint: Endpoint) -> ASGIApp:
     return answer
 
 
-def _models(relay: Relay, name: str | None) -> Response:
+def _models(relay: Relay, wanted: str | None) -> Response:
+    """All that ready replicas list, or the one that is wanted."""
     ready = [replica for replica in relay.fleet.serving(None, None) if replica.takes_requests]
     cards = list({name: card for replica in ready for name, card in replica.models.items()}.values())
-    content = {"object": "list", "data": cards} if name is None else card_named(name, cards)
+    content = {"object": "list", "data": cards} if wanted is None else card_named(wanted, cards)
     return Response(ascii_json(content), media_type=JSON)
 
 
@@ -88,9 +89,9 @@ async def _ask_all(replicas: list[Replica], request: Request, ticket: Ticket, bo
     }
     if errors and len(errors) < len(replicas):
         raise HttpError(502, f"this failed on {', '.join(errors)} alone ({next(iter(errors.values()))}): send it again")
-    if isinstance(first := next(iter(errors.values()), answers[0]), BaseException):
-        raise first
-    return first
+    if errors:
+        raise next(iter(errors.values()))
+    return next(answer for answer in answers if isinstance(answer, Response))
 
 
 async def _ask(replica: Replica, request: Request, ticket: Ticket, body: bytes) -> Response:

@@ -1,6 +1,7 @@
 """What a gateway, which has no tokenizer, can tell of a body in any dialect."""
 
 import json
+import math
 import re
 from array import array
 from collections.abc import Iterator
@@ -31,7 +32,7 @@ def sketch_of(fields: dict[str, Any], endpoint: Generating, tenant: Tenant, cap:
     shared = [piece for name in _SHARED if name in fields for piece in _pieces(fields[name])]
     prompts = [list(_pieces(each)) for name in _PROMPTS if name in fields for each in _prompts(fields[name])] or [[]]
     shared_size = sum(map(len, shared))
-    sizes = [-(-(shared_size + sum(map(len, prompt))) // BYTES_PER_TOKEN) for prompt in prompts]
+    sizes = [math.ceil((shared_size + sum(map(len, prompt))) / BYTES_PER_TOKEN) for prompt in prompts]
     asked = endpoint.lengths.asked(fields)
     length = 0 if not endpoint.writes else cap if asked is None else asked
     choices = len(prompts) * endpoint.lengths.asked_choices(fields)
@@ -60,7 +61,7 @@ def _pieces(given: Any) -> Iterator[bytes]:
 
 
 def _json(item: Any) -> bytes:
-    """Both hold the GIL, and the second for ten times as long."""
+    """Python's encoder takes any value, but holds the GIL for ten times as long."""
     try:
         return msgspec.json.encode(item)
     except (UnicodeEncodeError, OverflowError):
