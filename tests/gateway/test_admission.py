@@ -97,7 +97,7 @@ def test_a_request_that_cannot_start_in_time_gets_a_503_and_no_stream(start, lim
 
 def test_a_request_that_takes_too_long_or_is_cancelled_ends_with_an_error(start):
     with start(max_output_tokens=150) as front, ThreadPoolExecutor(1) as pool:
-        with stalled(front.executor, after=5):
+        with stalled(front.executor, after=3):
             call = pool.submit(front.post, LONG | {"stream": True})
             eventually(lambda: [each["state"] for each in listed(front)] == ["generating"])
             id = listed(front)[0]["id"]

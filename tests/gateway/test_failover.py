@@ -35,7 +35,7 @@ def fleet(tiny_llama):
 
 def stream_through_a_stop(front, doomed, body):
     """The replica has written a few tokens when it stops, however slow the test is."""
-    with stalled(doomed.executor, after=5):
+    with stalled(doomed.executor, after=3):
         return events_of(interrupted_stream(front, body, doomed.stop))
 
 
@@ -122,7 +122,7 @@ def test_a_stream_outlives_a_replica_that_stops_or_whose_engine_fails(tiny_llama
                 stall.close()
 
         with ExitStack() as stall:
-            stall.enter_context(stalled(doomed.executor, after=5))
+            stall.enter_context(stalled(doomed.executor, after=3))
             text = interrupted_stream(front, body, strike)
         assert joined(events_of(text)) == joined(survivor.chunks(**body))
         assert front.metric("octavo_failovers_total", "resumed") == 1

@@ -123,7 +123,7 @@ def test_a_request_with_no_length_fits_a_small_budget_however_its_prompt_was_est
 
 def test_a_caller_who_leaves_frees_the_slot_and_what_was_not_used(front):
     body = {"prompt": PROMPT, "max_tokens": 240, "n": 4, "stream": True, "ignore_eos": True}
-    with stalled(front.executor, after=5):
+    with stalled(front.executor, after=3):
         with front.http.stream("POST", "/v1/completions", json=body, headers=key("leaver")) as response:
             pieces = response.iter_bytes()
             next(pieces)
