@@ -12,7 +12,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from octavo.api.dialects import DIALECTS, absent
-from octavo.api.web import openapi, operations
+from octavo.api.web import admin, openapi, operations
 from octavo.api.web.auth import Guard, roles_for
 from octavo.api.web.dialect import JSON, Dialect, Endpoint, Plain
 from octavo.api.web.errors import ERROR_KINDS, answer_error, openai_error
@@ -77,6 +77,7 @@ def create_app(front: Front, app_for: Callable[[Dialect, Endpoint], ASGIApp], mo
     spoken = [(dialect, endpoint) for dialect in DIALECTS for endpoint in dialect.endpoints]
     own = [
         *operations.ENDPOINTS,
+        *admin.ENDPOINTS,
         *more,
         Plain(path="/metrics", summary="Prometheus metrics", answers={"text/plain": str}, handle=metrics),
         Plain(path="/openapi.json", summary="This document", handle=describe),

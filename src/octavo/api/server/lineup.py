@@ -35,7 +35,10 @@ def default_names(model: str) -> tuple[str, str]:
 
 def line_up(engine: EngineSettings, server: ServerSettings, models: Sequence[Mapping[str, Any]]) -> list[Listed]:
     """Each of `models` has the settings that differ for it, by their fields' names. Reads no file."""
-    problems, lineup = _shared_problems(engine, server, len(models)), list[Listed]()
+    if len(models) > MOST_MODELS:
+        raise StartupError(f"{len(models)} models were given, but a server takes at most {MOST_MODELS}")
+    problems = _problems_of_sharing(engine, server) if len(models) > 1 else []
+    lineup = []
     for own in models:
         try:
             lineup.append(_listed(engine, server, own))
@@ -53,13 +56,11 @@ def line_up(engine: EngineSettings, server: ServerSettings, models: Sequence[Map
     return lineup
 
 
-def _shared_problems(engine: EngineSettings, server: ServerSettings, count: int) -> list[str]:
+def _problems_of_sharing(engine: EngineSettings, server: ServerSettings) -> list[str]:
     problems = []
-    if count > MOST_MODELS:
-        raise StartupError(f"{count} models were given, but a server takes at most {MOST_MODELS}")
-    if count > 1 and len(server.served_model_name) > 1:
+    if len(server.served_model_name) > 1:
         problems.append("--served-model-name cannot name several models: give it for each, in the list of --config")
-    if count > 1 and engine.tensor_parallel_size > 1:
+    if engine.tensor_parallel_size > 1:
         problems.append("--tensor-parallel-size is only for a server with one model: start one for each")
     return problems
 

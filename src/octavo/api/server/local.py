@@ -4,13 +4,11 @@ import asyncio
 import logging
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 
 from starlette.types import Message
 
-from octavo.api.app import create_app
-from octavo.api.server.single import resolve, service_for, start_engine
-from octavo.api.serving.exchange import local_app
+from octavo.api.server.assembly import app_of, start_engine
+from octavo.api.server.single import resolve, service_for
 from octavo.core.server_settings import ServerSettings
 from octavo.core.settings import EngineSettings
 from octavo.engine.startup import load_model
@@ -26,7 +24,7 @@ class LocalApi:
         intake, executor = load_model(engine_settings)
         service = service_for(engine_settings, settings)
         service.catalog.entries[0].loaded, self._bridge = start_engine(intake, executor, service, resources)
-        self._app = create_app(service, partial(local_app, service))
+        self._app = app_of(service)
         self.sequences = executor.capacity.sequences
         self.check_health = self._bridge.check_health
 

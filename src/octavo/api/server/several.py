@@ -1,21 +1,18 @@
 """A server with several models, which share one device and one memory budget."""
 
-import gc
 import logging
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 
 from prometheus_client.core import Metric
 from starlette.types import ASGIApp
 
-from octavo.api.app import create_app
+from octavo.api.server.assembly import app_of, put_to_work
 from octavo.api.server.lineup import Listed
-from octavo.api.server.single import check_lora_dir, put_to_work
+from octavo.api.server.single import check_lora_dir
 from octavo.api.server.survey import Survey, survey
 from octavo.api.serving.catalog import Catalog, ServedModel
-from octavo.api.serving.exchange import local_app
 from octavo.api.serving.residency import Residency, Resident
 from octavo.api.serving.service import Service
 from octavo.api.watching import watch
@@ -44,7 +41,7 @@ class SharedServer(Host):
     def _build(self) -> tuple[Service, ASGIApp]:
         logger.info("Listening on %s; /health answers 503 until the models have been checked", self.url)
         service = self._service = Service(self.catalog, self._settings)
-        app = create_app(service, partial(local_app, service), watch(service))
+        app = app_of(service, watch(service))
         threading.Thread(target=self._survey, name="octavo-loader", daemon=True).start()
         return service, app
 
@@ -62,12 +59,9 @@ class SharedServer(Host):
             entry.loader = loader = _Loader(entry, model, self._service, self)
             self.catalog.loaders.append(loader)
             self.resources.callback(loader.close)
-        gc.freeze()  # what start-up made is here to stay, and would lengthen every unload
-        self.resources.callback(gc.unfreeze)
         for fact in found.facts:
             logger.info("%s", fact)
-        names = ", ".join(entry.names[0] for entry in self.catalog.entries)
-        logger.info("Ready: serving %s on %s, %s", names, self.url, self.access)
+        self._announce_ready(entry.names[0] for entry in self.catalog.entries)
 
     def _stop(self) -> None:
         super()._stop()
@@ -76,9 +70,14 @@ class SharedServer(Host):
 
 class _Loader:
     def __init__(self, entry: Resident, model: Swappable, service: Service, host: Host) -> None:
-        self._entry, self._model, self._service, self._loop = entry, model, service, host.loop
+        self._entry = entry
+        self._model = model
+        self._service = service
+        self._loop = host.loop
         self._closed = False
-        self.share, self.check, self.unload = model.share, model.reopen, model.unload
+        self.share = model.share
+        self.check = model.reopen
+        self.unload = model.unload
         # The backend is confined by a share of its own, but people know the one that they gave.
         entry.settings = replace(model.settings, gpu_memory_utilization=entry.settings.gpu_memory_utilization)
         entry.know(model.description, model.intake)

@@ -6,10 +6,12 @@ This module imports little at its top, so that a busy port is reported at once.
 from __future__ import annotations
 
 import asyncio
+import gc
 import logging
 import os
 import signal
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
@@ -42,13 +44,15 @@ class Host(ABC):
     def __init__(self, settings: FrontSettings) -> None:
         self._front_settings = settings
         self._tls = tls_context(settings)
-        scheme, host = "https" if self._tls else "http", str(settings.host)
+        scheme = "https" if self._tls else "http"
         if settings.uds:
             self._socket = listen_at(settings.uds)
             self.url = f"{scheme}+unix:{settings.uds}"
         else:
+            host = str(settings.host)
             self._socket = listen(host, settings.port)
-            self.url = f"{scheme}://{f'[{host}]' if ':' in host else host}:{self._socket.getsockname()[1]}"
+            port = self._socket.getsockname()[1]
+            self.url = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
         self.loop = uvloop.new_event_loop()
         self.resources = ExitStack()  # closed after the last request has ended
         self._stopped = asyncio.Event()
@@ -87,6 +91,11 @@ class Host(ABC):
     def access(self) -> str:
         """For the log."""
         return "with API keys" if self._front.gate.tenants.need_keys else "with no API key"
+
+    def _announce_ready(self, names: Iterable[str]) -> None:
+        gc.freeze()  # what start-up made is here to stay, and would lengthen every full collection
+        self.resources.callback(gc.unfreeze)
+        logger.info("Ready: serving %s on %s, %s", ", ".join(names), self.url, self.access)
 
     async def _serve(self, app: ASGIApp) -> None:
         from octavo.api.web.http import HttpServer
