@@ -88,8 +88,7 @@ def test_a_disconnect_stops_every_choice(tiny_llama, stream):
         with send_raw(server, LONG | {"stream": stream, "n": 3}):
             eventually(lambda: server.executor.steps > 2)
             server.executor.gate.clear()
-        for _ in range(3):  # by now the event loop has seen the socket close
-            assert server.is_ready()
+        eventually(lambda: server.http.get("/load").json() == {"server_load": 0})
         steps = server.executor.steps
         server.executor.gate.set()
         eventually(lambda: server.metric("vllm:request_success_total", '"abort"') == 3)

@@ -6,6 +6,7 @@ from unittest import mock
 import openai
 import pytest
 
+from octavo.api.web.bodies import MAX_VALUES
 from tests.api.helpers import events_of, serving, user
 from tests.support import CONTEXT, VOCABULARY
 
@@ -138,7 +139,7 @@ def test_a_body_saved_by_a_windows_editor_is_read(server):
 
 
 def test_a_body_of_millions_of_values_is_refused_before_it_is_parsed(server):
-    assert server.post({"prompt": [0] * 4_000_001}).status_code == 413
+    assert server.post({"prompt": [0] * (MAX_VALUES + 1)}).status_code == 413
 
 
 def test_an_oversized_body_is_refused_with_or_without_a_declared_length(tiny_llama):

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from octavo.core.errors import InvalidRequestError
+from octavo.text.nesting import is_deeper_than
 from octavo.text.tokenizer import require_text
 from octavo.text.tools import function_of, json_text
 
@@ -71,7 +72,7 @@ def _normalize(message: object, param: str, keep_parts: bool) -> Message:
         require_text(normal["tool_call_id"], f"{param}.tool_call_id")
     if reasoning := normal.get("reasoning_content") or normal.get("thinking") or normal.get("reasoning"):
         normal |= {"reasoning_content": reasoning, "thinking": reasoning}
-    if len(normal) > 2:
+    if len(normal) > 2:  # it has more than its role and content, which have been checked
         require_text(json.dumps(normal, ensure_ascii=False, default=str), param)
     return normal
 
@@ -95,11 +96,7 @@ def _arguments(given: object, param: str) -> dict[str, Any]:
     if not isinstance(decoded, dict):
         # A model wrote this, so its caller cannot mend it, and must be able to send it back with a complaint.
         return {"invalid_json": given}
-    level: list[Any] = [decoded]
-    for _ in range(MAX_ARGUMENT_NESTING):
-        groups = (item.values() if isinstance(item, dict) else item for item in level)
-        level = [item for group in groups for item in group if isinstance(item, dict | list)]
-    if level:
+    if is_deeper_than(MAX_ARGUMENT_NESTING, decoded):
         raise InvalidRequestError(f"{param} is nested more than {MAX_ARGUMENT_NESTING} levels deep", param)
     return decoded
 

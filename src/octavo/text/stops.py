@@ -29,7 +29,7 @@ class StopScanner:
                 continue
             if armed and (start := text.find(stop, max(0, seen - len(stop) + 1))) >= 0:
                 matches.append((start + len(stop), start, stop))
-            safe = min(safe, _start_of_partial(text, stop))
+            safe = min(safe, start_of_partial(text, stop))
         if matches:
             end, start, self.match = min(matches)
             self._held = ""
@@ -42,9 +42,9 @@ class StopScanner:
         return held
 
 
-def _start_of_partial(text: str, stop: str) -> int:
+def start_of_partial(text: str, stop: str, earliest: int = 0) -> int:
     """Where the longest unfinished `stop` at the end of `text` begins; the end of `text` if there is none."""
-    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    start = text.find(stop[0], max(earliest, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)
     return start if start >= 0 else len(text)

@@ -138,9 +138,8 @@ class ChatStyle:
         return self._calling(names, self._arguments) + [result] * len(names)
 
     def _loses_system_before(self, chat: list[Message]) -> bool:
-        return _TEXT in self._probe(chat) and _MORE_TEXT not in self._probe(
-            [self._message("system", _MORE_TEXT), *chat]
-        )
+        with_system = [self._message("system", _MORE_TEXT), *chat]
+        return _TEXT in self._probe(chat) and _MORE_TEXT not in self._probe(with_system)
 
     def _message(self, role: str, text: str) -> Message:
         return {"role": role, "content": [text_part(text)] if self.parts == "always" else text}

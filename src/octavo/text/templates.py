@@ -166,10 +166,10 @@ def _named_templates(folder: Path, tokenizer_config: dict[str, Any]) -> dict[str
     source = source or read_optional_json(folder / "chat_template.json").get("chat_template")
     if isinstance(source, list) and all(isinstance(entry, dict) for entry in source):
         source = {str(entry.get("name")): entry.get("template") for entry in source}
-    named = source if isinstance(source, dict) else {"default": source}
+    named: dict[str, Any] = source if isinstance(source, dict) else {"default": source}
     if not all(isinstance(template, str | None) for template in named.values()):
         raise StartupError(f"chat_template in {folder} is neither text nor named texts: give a --chat-template")
-    return named
+    return {name: template for name, template in named.items() if template}
 
 
 def given_template(file_or_source: str) -> str:

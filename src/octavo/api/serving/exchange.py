@@ -28,6 +28,7 @@ from octavo.gateway import wire
 
 _SCORES_ON_THE_LOOP = 1024
 _CHOICES_ON_THE_LOOP = 256
+_FLOATS_IN_A_SCORE = 16  # of a vector, by the time that it takes to write them
 
 
 def local_app(service: Service, dialect: Dialect, endpoint: Endpoint) -> ASGIApp:
@@ -48,10 +49,8 @@ def local_app(service: Service, dialect: Dialect, endpoint: Endpoint) -> ASGIApp
 
 async def _ask(service: Service, dialect: Dialect, endpoint: Asking, request: Request) -> Response:
     service.check_ready()
-    ticket, body = (
-        ticket_for(request),
-        await read_body(request, service.settings.max_body_bytes, dialect.needs_json_type),
-    )
+    ticket = ticket_for(request)
+    body = await read_body(request, service.settings.max_body_bytes, dialect.needs_json_type)
     ticket.fields = await read_fields(body)
     call = open_call(service, ticket, len(body), int(time.time()))
     return Response(await asyncio.to_thread(lambda: msgspec.json.encode(endpoint.answer(call))), media_type=JSON)
@@ -101,7 +100,8 @@ class _Exchange:
 
     async def run(self) -> bytes:
         """The last bytes of the response. A failure is raised, unless the stream has opened."""
-        ticket, stream, failure = self._ticket, self.stream, None
+        ticket, stream = self._ticket, self.stream
+        last, failure = b"", None
         try:
             await self._call.service.gate.admit(ticket, demand_of(self._call, self._reply.choices))
             if len(self._reply.choices) <= _CHOICES_ON_THE_LOOP:
@@ -109,18 +109,21 @@ class _Exchange:
             else:
                 await asyncio.to_thread(bind, ticket, self._reply.choices, self._terms)
             with Running(self._call, self._reply.choices, streaming=stream is not None) as running:
-                last = await (self._follow(running, stream) if stream else running.finished())
+                if stream:
+                    last = await self._follow(running, stream)
+                else:
+                    await running.finished()
         except FORESEEN as error:
             if not (stream and stream.opened):
                 raise
-            last, failure = b"", note_failure(ticket, error)
+            failure = note_failure(ticket, error)
         finally:
             if stream:
                 stream.stop()
         payload = await self._ending(failure)
         if self._frames:
-            return (last or b"") + self._frames.ending(ticket, failure, self._is_movable(failure), payload)
-        return (last or b"") + payload
+            return last + self._frames.ending(ticket, failure, self._is_movable(failure), payload)
+        return last + payload
 
     async def _follow(self, running: Running, stream: Stream) -> bytes:
         """Write chunks as they come, except for the last, which go out with the ending."""
@@ -154,18 +157,20 @@ class _Exchange:
         return await asyncio.to_thread(reply.whole)
 
     def _is_movable(self, failure: HttpError | None) -> bool:
+        """Whether the request failed for a reason that another replica need not have."""
+        if failure is None:
+            return False
         try:
             self._call.model.check_health()
         except EngineError:
-            return failure is not None
-        return failure is not None and failure.status == 503
+            return True
+        return failure.status == 503
 
 
 def _scores(choice: Choice) -> int:
+    """A measure of the work of writing a choice out."""
     request = choice.request
-    generated = len(choice.logprobs) * (1 + (request.logprobs or 0))
-    return (
-        generated
-        + (0 if choice.vector is None else len(choice.vector) // 16)
-        + len(choice.prompt_logprobs) * (1 + (request.prompt_logprobs or 0))
-    )
+    of_output = len(choice.logprobs) * (1 + (request.logprobs or 0))
+    of_prompt = len(choice.prompt_logprobs) * (1 + (request.prompt_logprobs or 0))
+    of_vector = 0 if choice.vector is None else len(choice.vector) // _FLOATS_IN_A_SCORE
+    return of_output + of_prompt + of_vector

@@ -35,11 +35,14 @@ async def with_model(call: Call, dialect: Dialect, prepare: Callable[[], Awaitab
 
 
 async def _wait_for_model(call: Call, demand: Demand) -> ServedModel:
-    began, loading = time.monotonic(), asyncio.create_task(call.entry.acquire())
+    began = time.monotonic()
+    loading = asyncio.create_task(call.entry.acquire())
     try:
         await call.service.gate.hold(call.ticket, demand, loading)
     except BaseException:
-        if not loading.cancel() and not loading.cancelled() and not loading.exception():
+        if not loading.done():
+            loading.cancel()
+        elif not loading.cancelled() and not loading.exception():  # the model came in the same moment
             call.entry.release()
         raise
     call.load_seconds = time.monotonic() - began

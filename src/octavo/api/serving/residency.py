@@ -54,13 +54,13 @@ class Resident(Entry):
         super().__init__(settings, names)
         self._residency = residency
         self.users = 0
-        self.used = 0.0
-        self.leaving = False
+        self.used = 0.0  # when it last was, on the monotonic clock
+        self.leaving = False  # it takes no new request, so that it can make room for another
         self.waiters: dict[asyncio.Future[ServedModel], None] = {}
         self.loads = self.failed_loads = 0
         self.load_seconds = 0.0
         self.unloads: Counter[str] = Counter()  # by reason
-        self.overdue = False
+        self.overdue = False  # it has been idle for longer than it is to be kept
         self._keep = math.inf
         self._timer: asyncio.TimerHandle | None = None
 
@@ -140,7 +140,7 @@ class Residency:
         self.entries: list[Resident] = []
         self.budget = 0  # bytes
         self._queue: dict[Resident, None] = {}
-        self._checked: Resident | None = None
+        self._checked: Resident | None = None  # the next to load, once its check has passed
         self._worker: asyncio.Task[None] | None = None
         self._closed = False
 
@@ -210,7 +210,7 @@ class Residency:
         victims = [entry for entry in loaded if not entry.users]
         if _bytes(victims) < short:  # those that are leaving stay the choice, or the wait would begin anew
             victims = sorted(loaded, key=lambda entry: (not entry.leaving, entry.users > 0))
-        for entry in victims[::-1]:
+        for entry in victims[::-1]:  # spare each that is not needed, the most recently used first
             if _bytes(victims) - entry.loader.share >= short:
                 victims.remove(entry)
         return victims

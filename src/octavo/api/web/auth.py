@@ -44,14 +44,15 @@ class Guard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
-            headers = dict(reversed(scope["headers"]))
+            headers = dict(reversed(scope["headers"]))  # of two with one name, the first counts
             if self._tenants.from_file:
                 await self._tenants.refresh()
             try:
                 tenant = scope[_TENANT] = self._identify(route_path(scope), headers)
                 if (terms := headers.get(wire.TERMS_HEADER.encode())) and self._is_replica:
                     scope[_TERMS] = self._read_terms(terms, tenant)
-                    scope[_TENANT], send = scope[_TERMS].as_tenant(), _announcing(send)
+                    scope[_TENANT] = scope[_TERMS].as_tenant()
+                    send = _announcing(send)
             except HttpError as refusal:
                 return await refusal.response(scope)(scope, receive, send)
         await self._app(scope, receive, send)
@@ -62,7 +63,8 @@ class Guard:
         tenants = self._tenants
         scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
         keys = filter(None, (bearer if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key")))
-        tenant, roles = next(filter(None, map(tenants.find, keys)), None), roles_for(path, tenants)
+        tenant = next(filter(None, map(tenants.find, keys)), None)
+        roles = roles_for(path, tenants)
         if roles is None:
             return tenant or DEFAULT
         if roles == ("admin",) and not tenants.have_admin:

@@ -15,6 +15,7 @@ from starlette.requests import ClientDisconnect, Request
 from octavo.api.web import large_json
 from octavo.api.web.errors import HttpError
 from octavo.core.errors import InvalidRequestError
+from octavo.text.nesting import is_deeper_than
 
 logger = logging.getLogger(__name__)
 
@@ -57,26 +58,27 @@ _ROOM = _Room()
 
 
 async def read_body(request: Request, limit: int, needs_json_type: bool = True) -> bytes:
-    # Besides, a web page cannot send this type to a server on its visitor's machine without asking first.
+    # Requiring the type also keeps web pages out: a browser sends it to another origin only if that agrees.
     is_json = request.headers.get("content-type", "").partition(";")[0].strip().lower() == "application/json"
     if not is_json and (needs_json_type or "origin" in request.headers):
         raise InvalidRequestError("the body must be JSON, sent with the header `Content-Type: application/json`")
-    size = int(request.headers.get("content-length", 0))
+    _require_within(limit, int(request.headers.get("content-length", 0)))
     body = io.BytesIO()  # grows in place, where parts would be joined into a copy
-    if size <= limit:
-        size = 0
-        try:
-            async for part in request.stream():
-                if (size := size + len(part)) > limit:
-                    break
-                if size > LARGE_BYTES:
-                    _ROOM.take(len(part))
-                body.write(part)
-        except ClientDisconnect:
-            raise InvalidRequestError("the connection closed before the body was complete") from None
+    try:
+        async for part in request.stream():
+            size = body.tell() + len(part)
+            _require_within(limit, size)
+            if size > LARGE_BYTES:
+                _ROOM.take(len(part))
+            body.write(part)
+    except ClientDisconnect:
+        raise InvalidRequestError("the connection closed before the body was complete") from None
+    return body.getvalue()
+
+
+def _require_within(limit: int, size: int) -> None:
     if size > limit:
         raise HttpError(413, f"the body is larger than {limit} bytes: send less, or raise --max-body-bytes")
-    return body.getvalue()
 
 
 def require_countable(size: int) -> None:
@@ -129,7 +131,7 @@ def _parse(body: bytes, containers: int) -> dict[str, Any]:
         raise InvalidRequestError("the body must be a JSON object")
     if len(body) > MAX_ITEMS:
         _require_short_lists(content)
-    if containers > MAX_NESTING and _is_too_deep(content):
+    if containers > MAX_NESTING and is_deeper_than(MAX_NESTING, content):
         raise _too_deep()
     return {name: value for name, value in content.items() if value is not None}
 
@@ -143,14 +145,6 @@ def _require_short_lists(fields: dict[str, Any]) -> None:
 
 def _too_deep() -> InvalidRequestError:
     return InvalidRequestError(f"the body is nested more than {MAX_NESTING} levels deep")
-
-
-def _is_too_deep(content: Any) -> bool:
-    level = [content]
-    for _ in range(MAX_NESTING):
-        groups = (item.values() if type(item) is dict else item for item in level)
-        level = [item for group in groups for item in group if type(item) in (dict, list)]
-    return bool(level)
 
 
 def convert(fields: dict[str, Any], kind: type[_Body]) -> _Body:

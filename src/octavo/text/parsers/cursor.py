@@ -8,6 +8,8 @@ import re
 from collections.abc import Callable, Generator
 from typing import TypeAlias, TypeVar
 
+from octavo.text.stops import start_of_partial
+
 _Result = TypeVar("_Result")
 Reading: TypeAlias = Generator[None, None, _Result]
 Sink: TypeAlias = Callable[[str], object]
@@ -47,7 +49,7 @@ class Cursor:
 
     def accept(self, literal: str) -> Reading[bool]:
         """Read `literal` if it comes next."""
-        while self._may_become(literal, self._at):
+        while self._may_become(literal):
             yield
         return self._text.startswith(literal, self._at) and bool(self._advance(self._at + len(literal)))
 
@@ -94,7 +96,7 @@ class Cursor:
             end = self._text.find(until, self._at) if until else -1
             done = end >= 0 or self._ended
             if end < 0:
-                end = self._start_of_partial(until) if until else len(self._text)
+                end = start_of_partial(self._text, until, self._at) if until and not done else len(self._text)
             sink(self._advance(end) if hold else self._text[self._at : end])
             self._at = end
             if done:
@@ -106,11 +108,6 @@ class Cursor:
         self._held.append(piece)
         return piece
 
-    def _may_become(self, literal: str, start: int) -> bool:
-        return not self._ended and len(self._text) - start < len(literal) and literal.startswith(self._text[start:])
-
-    def _start_of_partial(self, marker: str) -> int:
-        start = self._text.find(marker[0], max(self._at, len(self._text) - len(marker) + 1))
-        while start >= 0 and not self._may_become(marker, start):
-            start = self._text.find(marker[0], start + 1)
-        return start if start >= 0 else len(self._text)
+    def _may_become(self, literal: str) -> bool:
+        unread = len(self._text) - self._at
+        return not self._ended and unread < len(literal) and literal.startswith(self._text[self._at :])

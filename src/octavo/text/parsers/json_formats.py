@@ -67,7 +67,8 @@ class Llama(CallFormat):
         yield from cursor.accept(self.markers[0])
         while True:
             yield from reader.json_call(needs_arguments=True)
-            _ = (yield from cursor.symbol(";")) or (yield from cursor.accept(","))
+            if not (yield from cursor.symbol(";")):
+                yield from cursor.accept(",")
             if (yield from cursor.skip_space()) != "{":
                 return
 

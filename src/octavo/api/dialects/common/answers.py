@@ -84,7 +84,8 @@ class Answer:
 
     def advance(self) -> list[tuple[Change, Part, str]]:
         """Read what is new. Each part is opened, grows by some text any number of times, and is closed."""
-        parts, (new, _) = self.parts, self._choice.take()
+        parts = self.parts
+        new, _ = self._choice.take()
         changes: list[tuple[Change, Part, str]] = []
         for kind, name, text in _in_order(self._reader.feed(new)) if self._reader else [_content(new)]:
             if name or (text and not (parts and parts[-1].kind == kind)):
@@ -93,7 +94,8 @@ class Answer:
                 parts[-1].pieces.append(text)
                 changes.append(("grown", parts[-1], text))
         if self._choice.finish_reason:
-            changes += [] if parts else self._begin("text", None)
+            if not parts:
+                changes += self._begin("text", None)
             changes.append(("closed", parts[-1], ""))
         return changes
 

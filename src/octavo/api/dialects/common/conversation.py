@@ -45,7 +45,7 @@ class Conversation:
         )
 
     def last_message(self) -> dict[str, Any]:
-        return normalize_messages(self.messages[-1:], True)[0]
+        return normalize_messages(self.messages[-1:], knows_developer=True)[0]
 
     def plan(self, encoder: PromptEncoder, prompt: Prompt, params: SamplingParams, param: str | None) -> AnswerPlan:
         """Also fits `params` to the plan. `param` is the field that gave them a format."""
@@ -120,12 +120,12 @@ def _with_calls(
 
 
 def _json_schema(wanted: StructuredOutputsParams, param: str | None) -> dict[str, Any]:
+    if wanted.json_object:
+        return {"type": "object"}
     try:
         schema = json.loads(wanted.json) if isinstance(wanted.json, str) else wanted.json
     except (ValueError, RecursionError):
         schema = None
-    if wanted.json_object:
-        return {"type": "object"}
     if not isinstance(schema, dict):
         raise InvalidRequestError(
             f"beside tools, {param} must be a valid JSON schema or json_object: use one, or set tool_choice to none",

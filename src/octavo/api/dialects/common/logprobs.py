@@ -3,10 +3,19 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from octavo.core.errors import InvalidRequestError
 from octavo.core.events import TokenLogprobs
+from octavo.engine.intake import Intake
 from octavo.text.tokenizer import Tokenizer
 
 FLOOR = -9999.0
+
+
+def alternatives_asked(intake: Intake, logprobs: bool, top_logprobs: int) -> int | None:
+    """`SamplingParams.logprobs`, from the two fields that a chat has for it."""
+    if top_logprobs and not logprobs:
+        raise InvalidRequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+    return intake.alternatives(top_logprobs, "top_logprobs") if logprobs else None
 
 
 def finite(logprob: float) -> float:

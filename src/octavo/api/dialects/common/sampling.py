@@ -37,7 +37,7 @@ class StructuredOutputs(msgspec.Struct):
     whitespace_pattern: str | None = None
 
 
-class _Draws(msgspec.Struct, kw_only=True):
+class DrawFields(msgspec.Struct, kw_only=True):
     """Named as in `SamplingParams`. None leaves the choice to the model."""
 
     temperature: float | None = None
@@ -54,7 +54,7 @@ class _Draws(msgspec.Struct, kw_only=True):
     logit_bias: dict[int, float] | None = None
 
 
-class SamplingFields(_Draws, kw_only=True):
+class SamplingFields(DrawFields, kw_only=True):
     model: str | None = None
     stream: bool = False
     priority: int = 0
@@ -71,7 +71,7 @@ class SamplingFields(_Draws, kw_only=True):
                 )
             output_format = given(extra, *extra.__struct_fields__)
         wanted = StructuredOutputsParams(**output_format) if output_format or extra else None
-        return intake.params(**given(self, *_Draws.__struct_fields__), structured_outputs=wanted, **resolved)
+        return intake.params(**given(self, *DrawFields.__struct_fields__), structured_outputs=wanted, **resolved)
 
     def terms(self) -> dict[str, Any]:
         """Keywords of `Intake.choices`."""

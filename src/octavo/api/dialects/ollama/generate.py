@@ -12,6 +12,7 @@ from octavo.api.dialects.common.conversation import (
     tool_use,
 )
 from octavo.api.dialects.common.fields import renaming
+from octavo.api.dialects.common.logprobs import alternatives_asked
 from octavo.api.dialects.ollama.messages import read_messages
 from octavo.api.dialects.ollama.options import OPTION_NAMES, OllamaBody
 from octavo.api.dialects.ollama.reply import ChatReply, GenerateReply
@@ -39,13 +40,11 @@ class _Body(OllamaBody, kw_only=True):
     top_logprobs: int = 0
 
     def sampling_params(self, intake: Intake) -> SamplingParams:
-        if self.top_logprobs and not self.logprobs:
-            raise InvalidRequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         wanted: dict[str, Any] = {"json": self.format} if isinstance(self.format, dict) else {"json_object": True}
         return self.options.sampling_params(
             intake,
             structured_outputs=None if self.format == "" else StructuredOutputsParams(**wanted),
-            logprobs=intake.alternatives(self.top_logprobs, "top_logprobs") if self.logprobs else None,
+            logprobs=alternatives_asked(intake, self.logprobs, self.top_logprobs),
         )
 
     def conversation(self, call: Call, messages: list[Any], tools: list[Any] | None = None) -> Conversation:
@@ -117,6 +116,8 @@ def _after_context(intake: Intake, context: list[int] | None, prompt: Prompt) ->
     if not context:
         return prompt
     ids, tokenizer = prompt.token_ids, intake.tokenizer
-    skip = [ids[0]] == [tokenizer.bos_token_id] == tokenizer.encode("")[:1]
-    joined = intake.prompts.from_ids(require_token_ids(context, intake.vocabulary, "context") + ids[skip:])
+    writes_bos = tokenizer.encode("")[:1] == [tokenizer.bos_token_id]
+    if writes_bos and ids[0] == tokenizer.bos_token_id:
+        ids = ids[1:]
+    joined = intake.prompts.from_ids(require_token_ids(context, intake.vocabulary, "context") + ids)
     return Prompt(joined.token_ids, prompt.text)

@@ -84,7 +84,8 @@ class _Reply(ABC):
         more = {key: value for key, value in (("thinking", texts["reasoning"]), ("tool_calls", calls)) if value}
         news = self._said(texts["text"], more)
         if (start := self._scores_sent) < len(choice.logprobs):
-            self._scores_sent, tokenizer = len(choice.logprobs), self._call.intake.tokenizer
+            self._scores_sent = len(choice.logprobs)
+            tokenizer = self._call.intake.tokenizer
             return news | {"logprobs": token_entries(tokenizer, choice.token_ids[start:], choice.logprobs[start:])}
         return news if texts["text"] or more else None
 

@@ -1,10 +1,10 @@
 """/v1/chat/completions."""
 
+from octavo.api.dialects.common.logprobs import alternatives_asked
 from octavo.api.dialects.openai.chat_reply import ChatReply, ParsedChatReply
 from octavo.api.dialects.openai.chat_schema import ChatBody
 from octavo.api.dialects.openai.schema import parse
 from octavo.api.serving.call import Call
-from octavo.core.errors import InvalidRequestError
 
 
 def prepare(call: Call) -> ChatReply:
@@ -12,13 +12,11 @@ def prepare(call: Call) -> ChatReply:
     length_field = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
     max_tokens: int | None = getattr(body, length_field)
     body.check_length(max_tokens, length_field, intake.context)
-    if body.top_logprobs and not body.logprobs:
-        raise InvalidRequestError("top_logprobs needs logprobs to be true", "top_logprobs")
     call.require_trust(body.chat_template)
     params = body.sampling_params(
         intake,
         max_tokens=intake.defaults.max_tokens if max_tokens is None else max_tokens,
-        logprobs=intake.alternatives(body.top_logprobs, "top_logprobs") if body.logprobs else None,
+        logprobs=alternatives_asked(intake, body.logprobs, body.top_logprobs),
     )
     call.require_room(params.n)
 

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from octavo.api.dialects.common.sampling import StructuredOutputs
+from octavo.api.dialects.common.sampling import DrawFields, StructuredOutputs
 from octavo.core.errors import InvalidRequestError
 from octavo.engine.constraints import KINDS, StructuredOutputsParams
 
@@ -35,7 +35,9 @@ class ResponseFormat(msgspec.Struct):
         return {"json": self.json_schema.schema}
 
 
-class FormatFields(msgspec.Struct, kw_only=True):
+class FormatFields(DrawFields, kw_only=True):
+    """A struct can have only one base, so this one passes the `DrawFields` on to a body."""
+
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     guided_json: str | dict[str, Any] | None = None

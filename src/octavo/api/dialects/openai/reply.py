@@ -111,12 +111,8 @@ class OpenAIReply(ABC):
 
 def _timings(choice: Choice) -> dict[str, Any]:
     """Of a choice that has just ended."""
-    now, first, arrival, tokens = (
-        time.monotonic(),
-        choice.first_token_time,
-        choice.request.arrival,
-        len(choice.token_ids),
-    )
+    arrival, first, now = choice.request.arrival, choice.first_token_time, time.monotonic()
+    tokens = len(choice.token_ids)
     return {
         "time_to_first_token_ms": 1000 * (first - arrival),
         "generation_time_ms": 1000 * (now - first),

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
+from octavo.api.dialects.common.fields import given
 from octavo.api.dialects.openai.formats import FormatFields
 from octavo.api.serving.call import Call
 from octavo.api.web.bodies import require_countable
@@ -72,21 +73,9 @@ class Body(FormatFields, kw_only=True):
     return_tokens_as_token_ids: bool = False
 
     n: int = 1
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    seed: int | None = None
     stop: str | list[str] | None = None
-    stop_token_ids: list[int] | None = None
     include_stop_str_in_output: bool = False
-    ignore_eos: bool = False
     max_tokens: int | None = None
-    min_tokens: int = 0
-    logit_bias: dict[int, float] | None = None
     prompt_logprobs: int | None = None
     logprob_token_ids: list[int] | None = None
     allowed_token_ids: list[int] | None = None
@@ -97,11 +86,11 @@ class Body(FormatFields, kw_only=True):
     spaces_between_special_tokens: bool = True
 
     def sampling_params(self, intake: Intake, **resolved: Any) -> SamplingParams:
-        given = {name: value for name in _SAMPLING_FIELDS if (value := getattr(self, name)) is not None}
-        given["structured_outputs"] = self.output_format()
+        values = given(self, *_SAMPLING_FIELDS)
+        values["structured_outputs"] = self.output_format()
         if detection := self.repetition_detection:
-            given["repetition_detection"] = RepetitionDetectionParams(**msgspec.structs.asdict(detection))
-        return intake.params(**(given | resolved))
+            values["repetition_detection"] = RepetitionDetectionParams(**msgspec.structs.asdict(detection))
+        return intake.params(**(values | resolved))
 
     def encoder(self, intake: Intake) -> PromptEncoder:
         return intake.prompts if self.truncate_prompt_tokens is None else intake.long_prompts

@@ -62,7 +62,8 @@ def read_items(items: Iterable[Any], earlier: list[Message]) -> list[Message]:
     for index, item in enumerate(items):
         kind = _kind(item, param := f"input[{index}]")
         if kind == "function_call_output":
-            result, answer = read_inner(item, _Result, param), None
+            answer = None
+            result = read_inner(item, _Result, param)
             content, id = "\n".join(_texts(result.output, f"{param}.output")), result.call_id
             messages.append({"role": "tool", "content": content, "tool_call_id": id, "name": called.get(id)})
         elif kind == "message" and (message := read_inner(item, _Message, param)).role != "assistant":

@@ -75,7 +75,8 @@ class ResponseReply:
     def _opening(self) -> bytes:
         if self._begun:
             return b""
-        self._begun, response = True, self._response("in_progress", [])
+        self._begun = True
+        response = self._response("in_progress", [])
         return self._event("created", response=response) + self._event("in_progress", response=response)
 
     def _news(self, change: Change, part: Part, text: str) -> bytes:
@@ -130,7 +131,8 @@ class ResponseReply:
         return [self._item(part, last_status if part is parts[-1] else "completed") for part in parts]
 
     def _response(self, status: str, output: list[dict[str, Any]]) -> dict[str, Any]:
-        call, details = self._call, {"reason": "max_output_tokens"} if status == "incomplete" else None
+        call = self._call
+        details = {"reason": "max_output_tokens"} if status == "incomplete" else None
         head = {"id": f"resp_{call.ticket.id}", "object": "response", "created_at": call.created, "model": call.name}
         state = {"status": status, "error": None, "incomplete_details": details, "output": output, "usage": None}
         return head | state | self._settings

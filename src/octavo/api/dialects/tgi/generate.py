@@ -63,7 +63,8 @@ class TgiParameters(msgspec.Struct):
         refuse_unless(self.typical_p, (1,), "parameters.typical_p")
         refuse_unless(self.watermark, (False,), "parameters.watermark")
         values = given(self, *_SAME_NAMES)
-        if not (self.do_sample or self.temperature not in (None, 1) or self.top_p not in (None, 1) or self.top_k):
+        neutral = self.temperature in (None, 1) and self.top_p in (None, 1) and not self.top_k
+        if neutral and not self.do_sample:
             values["temperature"] = 0
         best_of = self.best_of or 1
         if streaming and (best_of > 1 or self.decoder_input_details):
@@ -105,7 +106,8 @@ def prepare(call: Call, *, streams: bool, listed: bool) -> TgiReply:
 @renaming(_NAMES)
 def _prepare(call: Call, streams: bool, listed: bool) -> TgiReply:
     body = call.read(TgiBody)
-    asked, streaming = body.parameters, streams if body.stream is None else body.stream
+    asked = body.parameters
+    streaming = streams if body.stream is None else body.stream
     params = asked.sampling_params(call.intake, streaming)
     if asked.adapter_id:
         _use_adapter(call, asked.adapter_id)

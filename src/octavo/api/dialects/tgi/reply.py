@@ -25,7 +25,7 @@ def broken_stream(failure: HttpError) -> bytes:
 
 
 class Shown(NamedTuple):
-    before: str  # the generated text
+    before: str  # what stands before the generated text
     details: bool
     seed: bool
     listed: bool  # whether a whole answer stands in a list
@@ -41,7 +41,8 @@ class _Tokens:
         self._length = 0
 
     def take(self) -> list[dict[str, Any]]:
-        choice, start, self.count = self._choice, self.count, len(self._choice.token_ids)
+        choice, start = self._choice, self.count
+        self.count = len(choice.token_ids)
         ids, scores = choice.token_ids[start:], choice.logprobs[start:]
         texts = list(map(self._detokenizer.push, ids))
         if choice.finish_reason and texts:
