@@ -9,6 +9,9 @@ from pathlib import Path
 from octavo.core.errors import StartupError
 from octavo.core.text_files import open_text
 
+HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
+_MOST_BYTES = 2 << 30
+
 
 def default_text() -> str:
     """English prose that every Python has: the language reference, without its tables and code."""
@@ -19,11 +22,13 @@ def default_text() -> str:
     return "\n\n".join(dict.fromkeys(prose))
 
 
-def read_text(path: Path) -> str:
+def read_text(path: str | Path) -> str:
     """A file's text, the same whatever its encoding and line endings."""
     with open_text(os.path.expanduser(path)) as file:
+        if os.fstat(file.fileno()).st_size > _MOST_BYTES:
+            raise StartupError(f"{path} is over {_MOST_BYTES >> 30} GB: give a part of it")
         text = file.read()
-    if found := re.search("[\udc80-\udcff]", text):
+    if found := HALF_A_CHARACTER.search(text):
         line = text.count("\n", 0, found.start()) + 1
         raise StartupError(f"{path} is not UTF-8 text (see line {line}): save it as UTF-8")
     return text

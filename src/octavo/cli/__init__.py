@@ -67,7 +67,8 @@ def _run(words: list[str]) -> None:
         print(overview(COMMANDS))
     else:
         names = [command.name for command in COMMANDS]
-        typed = " ".join(words[: 2 if any(name.startswith(f"{words[0]} ") for name in names) else 1])
+        has_subcommands = any(name.startswith(f"{words[0]} ") for name in names)
+        typed = " ".join(words[:2]) if has_subcommands else words[0]
         similar = difflib.get_close_matches(typed, names, n=1, cutoff=0.75)
         remedy = f"did you mean {similar[0]}?" if similar else f"there are {', '.join(names)}"
         raise UsageError(f"{typed} is not a command; {remedy}")

@@ -82,7 +82,8 @@ class _Client:
         body = fields | {"model": self._model, "stream": True, "stream_options": {"include_usage": True}}
         if self._settings.max_tokens:
             body["max_tokens"] = self._settings.max_tokens
-        began, first, tokens, cut, pieces = time.monotonic(), 0.0, 0, False, []
+        began, first = time.monotonic(), 0.0
+        tokens, cut, pieces = 0, False, []
         for event in self._remote.stream(route, body):
             first = first or time.monotonic()
             tokens = (event.get("usage") or {}).get("completion_tokens", tokens)

@@ -41,9 +41,10 @@ def run(given: Given) -> None:
     from octavo.checkpoints.shards import shard_names
     from octavo.quantize.convert import quantize
 
-    text, out, calibration = default_text(), Path(os.path.abspath(os.path.expanduser(settings.out))), None
+    out = Path(os.path.abspath(os.path.expanduser(settings.out)))
+    text, calibration = default_text(), None
     if settings.method == "awq":
-        calibration = read_text(Path(settings.calibration)) if settings.calibration else text[_SCORED_CHARACTERS:]
+        calibration = read_text(settings.calibration) if settings.calibration else text[_SCORED_CHARACTERS:]
     checkpoint = open_checkpoint(EngineSettings(model=settings.model))
     group = quantize(checkpoint, out, settings.group_size, calibration)
     before, after = (
@@ -51,7 +52,8 @@ def run(given: Given) -> None:
         for each in (checkpoint.folder, out)
     )
     print(f"Wrote {out}: 4 bits in groups of {group}, {after / 1e9:.2f} GB against {before / 1e9:.2f} GB", flush=True)
-    tested, tokens = EngineSettings(model=str(out), dtype="float32"), min(_PASSAGE_TOKENS, checkpoint.config.context)
+    tested = EngineSettings(model=str(out), dtype="float32")
+    tokens = min(_PASSAGE_TOKENS, checkpoint.config.context)
     try:
         print(measure_quality(tested, text, passages=_PASSAGES, passage_tokens=tokens, reference=settings.model))
     except StartupError as error:

@@ -50,18 +50,20 @@ def assign(flags: Flags, spelling: str, texts: Sequence[str] = (), origin: str =
 
 
 def from_words(words: Sequence[str], flags: Flags, problems: list[str]) -> Iterator[Assignment]:
-    rest, places = deque(words), deque(name for name in ("model", "out") if name in flags.by_name)
+    rest = deque(words)
+    places = deque(name for name in ("model", "out") if name in flags.by_name)  # for words that follow no flag
     while rest:
         word = rest.popleft()
         if not _FLAG.match(word):
             if places and not word.startswith("-"):
-                yield Assignment(places[0].upper(), flags.by_name[places.popleft()], [word])
+                name = places.popleft()
+                yield Assignment(name.upper(), flags.by_name[name], [word])
                 while "models" in flags.by_name and rest and not rest[0].startswith("-"):
                     yield Assignment("MODEL", flags.by_name["models"], [rest.popleft()])
             else:
                 problems.append(f"{word} was not expected: it follows no flag that takes a value")
             continue
-        spelling, joined, text = re.sub(r"^-O(?=\d)", "-O=", word).partition("=")
+        spelling, joined, text = re.sub(r"^-O(?=\d)", "-O=", word).partition("=")  # vLLM takes -O3 for -O=3
         try:
             found = assign(flags, spelling)
         except ValueError as error:

@@ -69,11 +69,14 @@ async def _list_models(http: aiohttp.ClientSession, endpoint: Endpoint) -> list[
 
 
 def _with_model(endpoint: Endpoint, cards: list[dict[str, Any]]) -> Endpoint:
-    if not (name := endpoint.served_model_name or endpoint.model or (cards and str(cards[0]["id"]))):
+    """`model` becomes what a tokenizer can be found by: a --model that was given apart, or else the card's root."""
+    name = endpoint.served_model_name or endpoint.model or (str(cards[0]["id"]) if cards else None)
+    if not name:
         raise OctavoError(f"{endpoint.root}/v1/models lists no model: check --base-url, or give --model")
+    if endpoint.model and endpoint.model != name:
+        return endpoint
     root = next((card.get("root") for card in cards if card["id"] == name), None)
-    model = endpoint.model if endpoint.model not in (None, name) else root if isinstance(root, str) else name
-    return replace(endpoint, model=model, served_model_name=name)
+    return replace(endpoint, model=root if isinstance(root, str) else name, served_model_name=name)
 
 
 def is_chat(endpoint: Endpoint, prompt: Prompt) -> bool:

@@ -8,13 +8,15 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from octavo.bench.load.files import json_values, read_whole
+from octavo.bench.load.files import json_values
 from octavo.bench.load_settings import MOST_TOKENS
+from octavo.bench.texts import read_text
 from octavo.core.errors import StartupError
 
 _PROMPT_KEYS = ("prompt", "text", "question", "instruction")
 _LENGTH_KEYS = ("output_tokens", "output_len", "max_tokens", "max_completion_tokens")
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bard": "assistant", "bing": "assistant"}
+_DELIMITERS = "\x1f\t;,|"  # no text has the first, so it stands for a lone column
 _LINES_ABOVE_A_HEADER = 20
 _WHOLE_NUMBER = re.compile(r"(\d{1,9})(?:[.,]0{1,2})?")
 _JSON_START = re.compile(r"\s*(\{|\[\s*[\[\]{\"])")
@@ -28,7 +30,7 @@ class Row:
 
 
 def read_rows(path: str) -> list[Row]:
-    text, rows = read_whole(path), []
+    text, rows = read_text(path), []
     is_json = path.lower().endswith((".json", ".jsonl")) or _JSON_START.match(text)
     for place, value in _json_rows(text, path) if is_json else _csv_rows(text, path):
         try:
@@ -68,8 +70,9 @@ def _csv_rows(text: str, path: str) -> Iterator[tuple[str, Any]]:
 def _find_header(lines: Iterator[str], path: str) -> tuple[list[str], str, int]:
     """Its names, its delimiter and its line. A lone column has no delimiter, so its prompts may hold commas."""
     for number, line in enumerate(islice(lines, _LINES_ABOVE_A_HEADER), 1):
-        for delimiter in "\x1f\t;,|":
-            if set(names := list(map(_key, line.split(delimiter)))) & set(_PROMPT_KEYS):
+        for delimiter in _DELIMITERS:
+            names = list(map(_key, line.split(delimiter)))
+            if set(names) & set(_PROMPT_KEYS):
                 return names, delimiter, number
     raise StartupError(f"{path} is neither JSON nor CSV with a column named prompt: add that header")
 

@@ -10,7 +10,8 @@ import numpy as np
 
 from octavo.bench.load.files import RUN_FORMAT, stamp
 from octavo.bench.load.result import Result
-from octavo.bench.load_settings import Endpoint, LoadSettings, ReportSettings
+from octavo.bench.load_settings import Endpoint, LoadSettings
+from octavo.bench.result_settings import ReportSettings
 
 CURVE_PERCENTS = (*range(0, 100, 2), 99, 100)
 _FEWEST_POINTS, _MOST_POINTS = 24, 80
@@ -20,7 +21,8 @@ _FEWEST_IN_A_POINT = 5  # requests, on average
 def run_document(
     result: Result, endpoint: Endpoint, load: LoadSettings, report: ReportSettings, *, label: str | None, chat: bool
 ) -> dict[str, Any]:
-    backend = "openai-chat" if chat else "vllm" if endpoint.backend == "vllm" else "openai"  # --endpoint may overrule
+    plain = "vllm" if endpoint.backend == "vllm" else "openai"
+    backend = "openai-chat" if chat else plain  # the route that was used, since --endpoint may overrule --backend
     records = result.records
     document = stamp(RUN_FORMAT) | {
         "date": f"{datetime.now():%Y%m%d-%H%M%S}",

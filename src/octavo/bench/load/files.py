@@ -8,30 +8,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from octavo.bench.texts import read_text
 from octavo.core.errors import StartupError
-from octavo.core.text_files import open_text
 
 RUN_FORMAT = "octavo-bench-serve"
 SWEEP_FORMAT = "octavo-bench-sweep"
 FORMAT_VERSION = 1
-HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
-_MOST_BYTES = 2 << 30
 _VALUE = re.compile(r"\S")
 
 
 def stamp(format: str) -> dict[str, Any]:
     return {"format": format, "format_version": FORMAT_VERSION}
-
-
-def read_whole(path: str) -> str:
-    with open_text(os.path.expanduser(path)) as file:
-        if os.fstat(file.fileno()).st_size > _MOST_BYTES:
-            raise StartupError(f"{path} is over {_MOST_BYTES >> 30} GB: give a part of it")
-        text = file.read()
-    if found := HALF_A_CHARACTER.search(text):
-        line = text.count("\n", 0, found.start()) + 1
-        raise StartupError(f"{path} is not UTF-8 text (see line {line}): save it as UTF-8")
-    return text
 
 
 def json_values(text: str, path: str) -> Iterator[tuple[int, Any]]:
@@ -50,11 +37,13 @@ def json_values(text: str, path: str) -> Iterator[tuple[int, Any]]:
 def _finite(text: str) -> float | str | None:
     """pandas writes NaN for an empty cell, and vLLM writes Infinity. Neither may pass for a figure."""
     value = float(text)
-    return value if math.isfinite(value) else None if math.isnan(value) else text
+    if math.isnan(value):
+        return None
+    return value if math.isfinite(value) else text
 
 
 def read_results(path: str) -> list[dict[str, Any]]:
-    documents = [value for _, value in json_values(read_whole(path), path)]
+    documents = [value for _, value in json_values(read_text(path), path)]
     if not documents or not all(isinstance(document, dict) for document in documents):
         raise StartupError(f"{path} holds no results: write some with --save-result")
     for document in documents:
@@ -70,7 +59,8 @@ def check_writable(path: str | None) -> None:
     if path:
         file = Path(os.path.expanduser(path))
         nearest = next(place for place in (file, *file.absolute().parents) if os.path.exists(place))
-        if nearest.is_dir() == (nearest == file) or not os.access(nearest, os.W_OK):
+        right_kind = not nearest.is_dir() if nearest == file else nearest.is_dir()
+        if not (right_kind and os.access(nearest, os.W_OK)):
             raise StartupError(f"{path} cannot be written: name a file in a folder that you may write to")
 
 

@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import pairwise
 from random import Random
 
 from octavo.bench.load.datasets import Row, read_rows
-from octavo.bench.load.files import HALF_A_CHARACTER
 from octavo.bench.load.records import Prompt
 from octavo.bench.load.vocabulary import Vocabulary
 from octavo.bench.load_settings import PromptSettings
+from octavo.bench.texts import HALF_A_CHARACTER
 from octavo.core.errors import StartupError
 
 _CUSTOM_OUTPUT = 256
@@ -25,7 +24,8 @@ class FilePrompts:
         rows = read_rows(path)
         self.kind = settings.dataset_name or ("sharegpt" if rows[0].sharegpt else "custom")
         self._rows = [row for row in rows if self.kind == "custom" or len(row.messages) > 1]
-        self._skipped, self._usable, self._repeats = len(rows) - len(self._rows), 0, False
+        self._skipped = len(rows) - len(self._rows)
+        self._repeated = 0  # the number of prompts, once all have been given
         if not settings.disable_shuffle:
             Random(settings.seed).shuffle(self._rows)
 
@@ -39,18 +39,21 @@ class FilePrompts:
                 self._skipped += 1
         if not prompts:
             raise StartupError(f"no row of {self._path} can be used: each needs {self._rule}")
-        self._usable, self._repeats = len(prompts), True
+        self._repeated = len(prompts)
         while True:
             yield from prompts
 
     @property
     def warnings(self) -> list[str]:
-        skipped = f"Rows of {self._path} that were passed over: {self._skipped:,}. Each needs {self._rule}."
-        repeats = (
-            f"{self._path} has only {self._usable:,} prompts, so they were repeated, and the server may have had them "
-            "cached: give a longer file."
-        )
-        return [skipped] * bool(self._skipped) + [repeats] * self._repeats
+        found = []
+        if self._skipped:
+            found.append(f"Rows of {self._path} that were passed over: {self._skipped:,}. Each needs {self._rule}.")
+        if self._repeated:
+            found.append(
+                f"{self._path} has only {self._repeated:,} prompts, so they were repeated, and the server may have had "
+                "them cached: give a longer file."
+            )
+        return found
 
     @property
     def _rule(self) -> str:
@@ -64,7 +67,7 @@ class FilePrompts:
         sharegpt = self.kind == "sharegpt"
         fixed = settings.output_len or (settings.sharegpt_output_len if sharegpt else settings.custom_output_len)
         chat = settings.turns > 1 or not (sharegpt or settings.skip_chat_template)
-        answers = dict(enumerate(text for _, (_, text) in pairwise(messages)))
+        answers = dict(enumerate(text for _, text in messages[1:]))  # by the index of the message before
         turns = []
         for index in asked:
             output = fixed or row.output_tokens or (count(answers[index]) if index in answers else _CUSTOM_OUTPUT)

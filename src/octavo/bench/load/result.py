@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from octavo.bench.load.records import Record
 from octavo.bench.load.scrape import Scrape, summarize
-from octavo.bench.load_settings import METRICS, Targets
+from octavo.bench.load_settings import Targets
+from octavo.bench.result_settings import METRICS
 
 
 @dataclass

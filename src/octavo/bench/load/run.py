@@ -108,11 +108,12 @@ class _Sender:
 
     async def _converse(self, index: int, prompt: Prompt, due: float, slots: asyncio.Semaphore | None) -> None:
         chat = is_chat(self._endpoint, prompt)
-        url, history, earlier, broken = url_for(self._endpoint, chat), list(prompt.history), 0, False
+        url, history = url_for(self._endpoint, chat), list(prompt.history)
+        earlier_tokens, broken = 0, False
         for number, turn in enumerate(prompt.turns):
             if not broken:
                 await _sleep_until(due)
-            record = Record(due, input_tokens=earlier + turn.input_tokens, prompt=index, turn=number)
+            record = Record(due, input_tokens=earlier_tokens + turn.input_tokens, prompt=index, turn=number)
             record.forced_tokens = turn.output_tokens if turn.options.get("ignore_eos") else 0
             self.records.append(record)
             if broken:
@@ -120,7 +121,8 @@ class _Sender:
             else:
                 await self._request(url, body_for(self._endpoint, turn, history, chat), turn, record, slots)
                 history += [{"role": "user", "content": turn.content}, {"role": "assistant", "content": record.text}]
-                earlier, broken = record.input_tokens + record.output_tokens, not record.ok
+                earlier_tokens = record.input_tokens + record.output_tokens
+                broken = not record.ok
                 due = record.ended + self._load.think_time
             if self._on_end:
                 self._on_end(record)

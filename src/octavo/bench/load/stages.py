@@ -88,9 +88,8 @@ class Sweep:
         """The fewest connections that get 90% of the peak, if more were tried. More load buys mostly latency."""
         enough = _KNEE_SHARE * self.peak.request_throughput if self.peak else 0
         knee = next((stage for stage in self._sound_connections() if stage.request_throughput >= enough), None)
-        return (
-            knee if knee and any((stage.connections or 0) > (knee.connections or 0) for stage in self.stages) else None
-        )
+        most = max((stage.connections or 0 for stage in self.stages), default=0)
+        return knee if knee and knee.connections != most else None
 
     @property
     def best(self) -> Stage | None:

@@ -15,6 +15,7 @@ from octavo.bench.load_settings import MOST_PROMPTS, Endpoint, LoadSettings, Swe
 from octavo.core.errors import OctavoError
 
 _LEAST_GAIN = 1.1  # from twice the connections
+_FIRST_RATE = 0.75  # of the highest throughput that met the targets
 _CLOSE_ENOUGH = 0.9
 _HEADROOM = 1.5  # of suggested targets over what one stream gets
 _FEWEST_ALONE = 4
@@ -70,14 +71,16 @@ class _Search:
 
     async def raise_connections(self) -> None:
         sweep, most = self._sweep, self._settings.max_concurrency
-        warm_up = await self._run(LoadSettings(max_concurrency=1), prompts := self._source.take(2))
+        prompts = self._source.take(2)
+        warm_up = await self._run(LoadSettings(max_concurrency=1), prompts)
         if not warm_up.completed:
             raise OctavoError(
                 f"the first requests failed ({next(iter(warm_up.errors))}): check the flags and the server"
             )
         # Only now can a hit not have come from an earlier stage.
         sweep.warnings += self._source.cache_doubts(warm_up.server.get("prefix_cache_hit_rate", 0), prompts)
-        rate, connections, best, idle_doublings = warm_up.request_throughput, 1, 0.0, 0
+        rate = warm_up.request_throughput  # expected of the next stage, to size it
+        connections, best, idle_doublings = 1, 0.0, 0
         while True:
             # Whole rounds, since a last one that is part empty would understate the throughput.
             rounds = max(math.ceil(self._lasting(rate) / connections), 2 if connections > 1 else _FEWEST_ALONE)
@@ -104,7 +107,7 @@ class _Search:
             return
         low, high = 0.0, sweep.peak.request_throughput
         kept = [stage.request_throughput for stage in sweep.stages if stage.meets(sweep.judged_by)]
-        rate = 0.75 * max(kept, default=high)
+        rate = _FIRST_RATE * max(kept, default=high)
         for _ in range(self._settings.rate_steps):
             overlapping = rate * _ANSWERS_IN_A_STAGE * sweep.stages[0].e2el_ms / 1000
             fewest = math.ceil(max(self._settings.stage_requests, overlapping) / self._source.settings.turns)
@@ -140,6 +143,7 @@ class _Search:
 
 def _reachable(stage: Stage, targets: Targets) -> Targets:
     def eased(target: float, found: float) -> float:
+        """With headroom, and rounded up to a figure such as 150, 200 or 250."""
         if found <= target:
             return target
         unit = 10 ** math.floor(math.log10(found * _HEADROOM)) / 2

@@ -58,8 +58,9 @@ def statistics_of(documents: Sequence[Mapping[str, Any]]) -> list[str]:
 
 def failure_lines(failures: Mapping[str, int]) -> list[str]:
     lines = [f"{count:,} failed: {error}" for error, count in failures.items()][:_MOST_FAILURES_SHOWN]
-    others = sum(list(failures.values())[_MOST_FAILURES_SHOWN:])
-    return lines + [f"{others:,} failed in other ways"] * bool(others)
+    if others := sum(list(failures.values())[_MOST_FAILURES_SHOWN:]):
+        lines.append(f"{others:,} failed in other ways")
+    return lines
 
 
 def run_table(document: Mapping[str, Any]) -> Iterator[str]:

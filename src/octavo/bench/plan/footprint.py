@@ -59,8 +59,12 @@ def cuda_footprint(outline: Outline, settings: EngineSettings, card: tuple[str, 
     from octavo.backends.cuda.gpu import Gpu, find_gpu
     from octavo.backends.cuda.needs import needs_on, takeable
 
-    name, memory = card or ((here := find_gpu()).name, here.memory)
-    gpu, context = Gpu(import_module("torch").device("meta"), name, 80, 1, memory), outline.config.context
+    if not card:
+        here = find_gpu()
+        card = here.name, here.memory
+    name, memory = card
+    gpu = Gpu(import_module("torch").device("meta"), name, 80, 1, memory)  # a stand-in: only its memory counts
+    context = outline.config.context
     found = needs_on(gpu, outline.program, outline.weights, settings, context)
     allowed = min(int(settings.gpu_memory_utilization * memory), takeable(memory - _DRIVER_BYTES))
     return Footprint(name, memory, found, 0, _fit(found, settings, context, allowed), exact=False)

@@ -47,9 +47,10 @@ def find_footprint(outline: Outline, settings: EngineSettings, hardware: Hardwar
         settings = replace(settings, quantization=None)
     if hardware.gpu and settings.device == "cpu":
         raise StartupError("--gpu and --device cpu name different devices: give one")
-    outline, ranks, card = _largest_rank(outline, settings), settings.tensor_parallel_size, _card(hardware)
+    outline, card = _largest_rank(outline, settings), _card(hardware)
     if choose_device("cuda" if hardware.gpu else settings.device) == "cpu":
-        return cpu_footprint(outline, settings, hardware.memory, hardware.replicas * ranks // settings.nnodes)
+        sharers = hardware.replicas * settings.tensor_parallel_size // settings.nnodes
+        return cpu_footprint(outline, settings, hardware.memory, sharers)
     return cuda_footprint(outline, settings, card)
 
 
@@ -95,7 +96,10 @@ def describe_footprint(
     lines += [
         f"Weights     {_size(needs.weights):>9}",
         f"Work space  {_size(needs.work_space):>9}  for steps of {capacity.rows:,} tokens",
-        *[f"Reserve     {_size(footprint.reserve):>9}  for the runtime"] * bool(footprint.reserve),
+    ]
+    if footprint.reserve:
+        lines.append(f"Reserve     {_size(footprint.reserve):>9}  for the runtime")
+    lines += [
         f"KV pool     {_size(footprint.pool):>9}  {capacity.tokens:,} tokens, at {_size(per_token)} each",
         "",
         f"{'Tokens':>9}{'KV each':>12}{'Sequences that fit':>21}",
@@ -103,8 +107,11 @@ def describe_footprint(
     usual = [length for length in (512, 2048, 8192, 32768) if length < capacity.context]
     for length in lengths or [*usual, capacity.context]:
         count, size = footprint.sequences(length), footprint.pages_held(length) * needs.page_bytes
-        note = f"  (--max-num-seqs lets {capacity.sequences:,} run)" * (count > capacity.sequences)
-        note += f"  (the context is {capacity.context:,})" * (length > capacity.context)
+        note = ""
+        if length > capacity.context:
+            note = f"  (the context is {capacity.context:,})"
+        elif count > capacity.sequences:
+            note = f"  (--max-num-seqs lets {capacity.sequences:,} run)"
         lines.append(f"{length:>9,}{_size(size):>12}{count:>21,}{note}")
     if settings.enable_lora:
         lines += ["", "The adapters of --enable-lora come on top of this."]

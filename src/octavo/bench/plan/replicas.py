@@ -34,7 +34,8 @@ def describe_fleets(sweep: Sweep, rate: float, swept_replicas: int, hourly_cost:
         lines.append(f"Those are eased targets: even one stream misses {sweep.targets}, and more replicas cannot help.")
     lines += ["", f"For {_figure(rate)} requests/s, which is {_figure(rate * outputs)} output tokens/s:", ""]
     header = ["Replicas", "Utilization", "Requests/s each"]
-    header += ["Cost an hour", "Per million output tokens", "Per million tokens in all"] * (hourly_cost is not None)
+    if hourly_cost is not None:
+        header += ["Cost an hour", "Per million output tokens", "Per million tokens in all"]
     lines.append("  ".join(header))
     for fleet in fleets_for(rate, replica_rate):
         cells = [f"{fleet.replicas:,}", f"{fleet.utilization:.0%}", _figure(rate / fleet.replicas)]

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from importlib.resources import files
 from typing import Any
@@ -18,7 +18,7 @@ from octavo.bench.report.sweeps import sweep_section
 from octavo.core.errors import StartupError
 
 Saved = Run | Sweep
-MOST_RESULTS = 8  # of each kind; more colours could not be told apart
+MOST_RESULTS = 8  # more colours could not be told apart
 
 
 def saved_from(document: dict[str, Any], name: str) -> Saved:
@@ -37,18 +37,19 @@ def read_saved(paths: Sequence[str], coming: int = 0) -> list[Saved]:
 
 def render(results: Sequence[Saved]) -> str:
     """The first run is the one that the others are compared with."""
-    repeated, seen, named = Counter(saved.label for saved in results), Counter[str | None](), []
-    for saved in results:
-        seen[saved.label] += 1
-        named.append(
-            replace(saved, label=f"{saved.label} #{seen[saved.label]}") if repeated[saved.label] > 1 else saved
-        )
-    runs, sweeps = (
-        [each for each in named if isinstance(each, Run)],
-        [each for each in named if isinstance(each, Sweep)],
-    )
+    named = list(_numbered(results))
+    runs = [each for each in named if isinstance(each, Run)]
+    sweeps = [each for each in named if isinstance(each, Sweep)]
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
     environment.filters["number"] = charts.number
     template = environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
     sections = ([sweep_section(sweeps)] if sweeps else []) + ([run_section(runs)] if runs else [])
     return template.render(sections=sections, frame=charts, version=__version__)
+
+
+def _numbered(results: Sequence[Saved]) -> Iterator[Saved]:
+    """Those that share a label get a number each."""
+    uses, seen = Counter(saved.label for saved in results), Counter[str | None]()
+    for saved in results:
+        seen[saved.label] += 1
+        yield replace(saved, label=f"{saved.label} #{seen[saved.label]}") if uses[saved.label] > 1 else saved

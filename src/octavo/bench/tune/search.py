@@ -67,10 +67,11 @@ class Space:
                 replicas = best.choices.get("data_parallel_size", self.replicas)
                 running = round(best.stage.server.get("max_running_requests", 0) / replicas)
                 at_the_limit = running >= _LEAST_DEFAULT_SEQUENCES and best.stage.server.get("max_waiting_requests")
-                return [3 * running // 4, running // 2] * (running > 1) + [2 * running] * bool(at_the_limit)
-            case _:
+                fewer = [3 * running // 4, running // 2] if running > 1 else []
+                return [*fewer, 2 * running] if at_the_limit else fewer
+            case _:  # max_model_len: the power of two above what this load needs
                 context = 1 << int(_CONTEXT_HEADROOM * best.longest).bit_length()
-                return [context] * (context < self.context)
+                return [context] if context < self.context else []
 
 
 async def search(

@@ -56,12 +56,14 @@ class Tuner:
 
     async def tune(self) -> str:
         """The text of the config file."""
-        space, before = self._space(), None
+        space = self._space()
+        before = None  # the sweep of the defaults
         vocabulary = Vocabulary.for_endpoint(Endpoint(model=self.engine.model, tokenizer=self.engine.tokenizer))
         self._source = PromptSource(self.prompts, vocabulary)
         if not (self.load.request_rate or self.load.ramps or self.load.max_concurrency):
             before = await self._sweep({})
-            self.targets, self.load = before.judged_by, replace(self.load, request_rate=_hard_rate(before))
+            self.targets = before.judged_by
+            self.load = replace(self.load, request_rate=_hard_rate(before))
         count = self.load.num_warmups + (self.trial_prompts or await self._prompts_in_a_trial())
         prompts = self._source.take(count)  # each trial has a new server, so none finds them cached
         self.say(f"Each trial sends {count:,} prompts; the targets are {self.targets}.")

@@ -63,10 +63,12 @@ def read_lines(path: str, model: str, longest: int) -> Iterator[Line]:
         number = count = 0
         while text := file.readline(longest + 1):
             number += 1
-            rest, too_long = text, len(text) > longest and not text.endswith("\n")
-            while rest and not rest.endswith("\n"):
+            too_long = len(text) > longest and not text.endswith("\n")
+            rest = text
+            while rest and not rest.endswith("\n"):  # passes over what is left of a long line
                 rest = file.readline(1 << 20)
-            if (text := text.strip(_PADDING)).strip() or too_long:
+            text = text.strip(_PADDING)
+            if text.strip() or too_long:
                 count += 1
                 digest = hashlib.sha256(f"{model}\n{count}\n{text}".encode(errors="replace")).hexdigest()
                 yield Line(number, None if too_long else text, f"batch_req_{digest[:32]}")

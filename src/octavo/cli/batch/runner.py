@@ -111,9 +111,7 @@ async def _save_finished(tasks: list[asyncio.Task[bytes]], results: Results, sec
     while tasks and not tasks[-1].done():
         tasks.pop().cancel()
     if running := sum(not task.done() for task in tasks):
-        logger.info(
-            "Stopping: %d requests have up to %g s to finish, since later results wait on them", running, seconds
-        )
+        logger.info("Stopping within %g s: finished results wait for earlier requests (%d)", seconds, running)
     deadline = time.monotonic() + seconds
     for task in tasks:
         if not task.done():

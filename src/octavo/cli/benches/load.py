@@ -3,15 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from octavo.bench.load_settings import (
-    Endpoint,
-    LoadSettings,
-    OutputSettings,
-    PromptSettings,
-    ReportSettings,
-    SweepSettings,
-    Targets,
-)
+from octavo.bench.load_settings import Endpoint, LoadSettings, PromptSettings, SweepSettings, Targets
+from octavo.bench.result_settings import OutputSettings, ReportSettings
 from octavo.cli.command import Command, Given, UsageError
 from octavo.core.settings import setting, validate
 

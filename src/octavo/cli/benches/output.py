@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from octavo.bench.load.files import check_writable, write_file, write_result
-from octavo.bench.load_settings import OutputSettings
 from octavo.bench.report import Saved, read_saved, render, saved_from
+from octavo.bench.result_settings import OutputSettings
 from octavo.cli.command import UsageError
 
 

@@ -1,7 +1,6 @@
 """`octavo bench quality`"""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from octavo.cli.command import Command, Given
 from octavo.core.settings import EngineSettings, setting, validate
@@ -25,7 +24,7 @@ def run_quality(given: Given) -> None:
     from octavo.bench.texts import default_text, read_text
 
     engine, quality = given[EngineSettings], given[QualitySettings]
-    text = default_text() if quality.text is None else read_text(Path(quality.text))
+    text = default_text() if quality.text is None else read_text(quality.text)
     sizes = {"passages": quality.passages, "passage_tokens": quality.passage_tokens}
     print(measure_quality(engine, text, reference=quality.reference, **sizes))
 

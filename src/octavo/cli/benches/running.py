@@ -11,15 +11,8 @@ from octavo.bench.load import PromptSource, Record, Stage, Vocabulary, discover,
 from octavo.bench.load.connection import is_chat
 from octavo.bench.load.document import default_name, run_document
 from octavo.bench.load.tables import run_table, stage_cells, stage_header, stage_line
-from octavo.bench.load_settings import (
-    Endpoint,
-    LoadSettings,
-    OutputSettings,
-    PromptSettings,
-    ReportSettings,
-    SweepSettings,
-    Targets,
-)
+from octavo.bench.load_settings import Endpoint, LoadSettings, PromptSettings, SweepSettings, Targets
+from octavo.bench.result_settings import OutputSettings, ReportSettings
 from octavo.cli.benches.output import Output
 from octavo.cli.command import Given
 from octavo.cli.signals import run_stoppable
