@@ -1,17 +1,13 @@
 """Takes docs/dashboard.png: Chromium's view of a real server, after three tenants have loaded it in waves."""
 
-import argparse
 import asyncio
 import io
 import math
 import random
 import shutil
-import socket
-import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import aiohttp
@@ -20,7 +16,7 @@ import yaml
 from PIL import Image
 from playwright.async_api import async_playwright
 
-from benchmarks.harness import DEFAULT_MODEL, positive
+from benchmarks.harness import launch, make_parser, positive
 
 TENANTS = [
     {"name": "support-bot", "keys": ["support-bot"], "weight": 2},
@@ -105,40 +101,19 @@ def in_few_colours(png: bytes) -> Image.Image:
     return image
 
 
-async def until_ready(url: str, server: subprocess.Popen[bytes], log: Path) -> None:
-    async with aiohttp.ClientSession(url) as http:
-        while server.poll() is None:
-            with suppress(aiohttp.ClientConnectionError):
-                async with http.get("/ready") as response:
-                    if response.ok:
-                        return
-            await asyncio.sleep(0.2)
-    sys.exit(f"the server did not start:\n{log.read_text()}")
-
-
 async def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, epilog="Any other flags go to `octavo serve`.")
-    parser.allow_abbrev = False
-    parser.add_argument("--model", default=DEFAULT_MODEL, help="(default: %(default)s)")
+    parser = make_parser(__doc__, rounds=None)
     parser.add_argument("--users", type=positive, default=6, help="at the peak (default: %(default)s)")
     parser.add_argument("--seconds", type=positive, default=70, help="of load (default: %(default)s)")
     parser.add_argument("--theme", choices=("light", "dark"), default="dark")
     parser.add_argument("--output", type=Path, default=Path("docs/dashboard.png"), help="(default: %(default)s)")
     options, flags = parser.parse_known_args()
-    with socket.create_server(("127.0.0.1", 0)) as placeholder:
-        port = placeholder.getsockname()[1]
-    url = f"http://127.0.0.1:{port}"
-    with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as output:
-        (tenants := Path(folder, "tenants.yaml")).write_text(yaml.safe_dump({"tenants": TENANTS}))
-        flags += ["--tenants", str(tenants), "--host", "127.0.0.1", "--port", str(port)]
-        pool = ["--num-gpu-blocks-override", str(max(20 * options.users, 64))]  # so small that its use can be seen
-        command = [sys.executable, "-m", "octavo", "serve", options.model, *pool, *flags]
-        with subprocess.Popen(command, stdout=output, stderr=output) as server:
-            try:
-                await until_ready(url, server, log)
-                picture = await photograph(url, options.users, options.seconds, options.theme)
-            finally:
-                server.terminate()
+    pool = ["--num-gpu-blocks-override", str(max(20 * options.users, 64))]  # so small that its use can be seen
+    with tempfile.TemporaryDirectory() as folder:
+        tenants = Path(folder, "tenants.yaml")
+        tenants.write_text(yaml.safe_dump({"tenants": TENANTS}))
+        async with launch(["serve", options.model, *pool, *flags, "--tenants", str(tenants)]) as server:
+            picture = await photograph(f"http://127.0.0.1:{server.port}", options.users, options.seconds, options.theme)
     in_few_colours(picture).save(options.output, optimize=True)
     print(f"{options.output}: {options.output.stat().st_size // 1000} KB")
 

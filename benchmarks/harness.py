@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import os
 import re
 import socket
 import subprocess
@@ -20,15 +21,17 @@ from octavo.bench import texts
 from octavo.bench.load import Record, Vocabulary, stream
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+_SECONDS_TO_STOP = 5
 
 
-def make_parser(description: str | None, rounds: int = 3) -> argparse.ArgumentParser:
+def make_parser(description: str | None, rounds: int | None = 3) -> argparse.ArgumentParser:
     """Call `parse_known_args` on it: what is left over are the server's flags."""
     parser = argparse.ArgumentParser(
         description=description, epilog="Any other flags go to `octavo serve`.", allow_abbrev=False
     )
     parser.add_argument("--model", default=DEFAULT_MODEL, help="(default: %(default)s)")
-    parser.add_argument("--rounds", type=positive, default=rounds, help="repetitions (default: %(default)s)")
+    if rounds:
+        parser.add_argument("--rounds", type=positive, default=rounds, help="repetitions (default: %(default)s)")
     return parser
 
 
@@ -82,12 +85,11 @@ class Server:
         body = {"messages": [{"role": "user", "content": message}], "max_tokens": most_tokens}
         return await self._stream("/v1/chat/completions", body, Reply())
 
-    def peak_gigabytes(self) -> float | None:
-        """The most memory that the process has had resident, where the system tells."""
-        with suppress(OSError):
-            if match := re.search(r"VmHWM:\s+(\d+) kB", Path(f"/proc/{self.pid}/status").read_text()):
-                return int(match[1]) * 1024 / 1e9
-        return None
+    async def burst(self, prompts: Sequence[Sequence[int]], tokens: int, **options: Any) -> tuple[float, list[Reply]]:
+        """All at once. Gives the seconds until the last has ended."""
+        began = time.perf_counter()
+        replies = await asyncio.gather(*(self.complete(prompt, tokens, **options) for prompt in prompts))
+        return time.perf_counter() - began, replies
 
     async def is_ready(self) -> bool:
         with suppress(aiohttp.ClientConnectionError):
@@ -126,8 +128,26 @@ async def launch(words: Iterable[str]) -> AsyncIterator[Server]:
                     await asyncio.sleep(0.02)
                 yield server
             finally:
-                process.kill()
-                process.wait()
+                process.terminate()  # killed, it would leave its replicas' folder behind
+                try:
+                    process.wait(_SECONDS_TO_STOP)
+                except subprocess.TimeoutExpired:
+                    process.kill()
+                    process.wait()
+
+
+def megabytes(pid: int, field: str) -> float | None:
+    """VmRSS is what the process has resident, and VmHWM the most that it has had. None where Linux does not tell."""
+    with suppress(OSError):
+        if match := re.search(rf"{field}:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text()):
+            return int(match[1]) * 1024 / 1e6
+    return None
+
+
+def cpu_seconds(pid: int) -> float:
+    """Linux only."""
+    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
 
 class Prose(texts.Prose):

@@ -2,13 +2,13 @@
 
     python -m benchmarks.limits [--parts refusals streams tokens batch] [--only TEXT]
 
-The default model is a tiny one, so that the figures are those of the code around the model.
+Without --model a tiny one is made, so that the figures are those of the code around the model. Another needs a context
+of at least 32,768.
 """
 
 import argparse
 import asyncio
 import json
-import re
 import socket
 import subprocess
 import sys
@@ -21,23 +21,12 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import psutil
-
-from benchmarks.harness import Names, Server, launch, print_table, serve
+from benchmarks.harness import Names, Server, cpu_seconds, launch, make_parser, megabytes, print_table, serve
 from benchmarks.limits_requests import PAST_LIMITS, large_body
 
 Row = dict[str, Any]
 # Opening thousands of connections can keep the client from using an idle one before it is closed.
 FLAGS = ["--request-log", "off", "--http-timeout-keep-alive", "600"]
-
-
-def megabytes(pid: int, field: str) -> float:
-    found = re.search(rf"{field}:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())
-    return int(found[1]) * 1024 / 1e6 if found else 0.0
-
-
-def cpu_seconds(pid: int) -> float:
-    return sum(psutil.Process(pid).cpu_times()[:2])
 
 
 def probe_health(port: int, stop: threading.Event) -> float:
@@ -153,8 +142,9 @@ async def batch(options: argparse.Namespace, flags: list[str]) -> AsyncIterator[
             began, cpu, peak = time.perf_counter(), 0.0, 0.0
             with subprocess.Popen([sys.executable, "-m", "octavo", *words], stderr=subprocess.DEVNULL) as process:
                 while process.poll() is None:
-                    with suppress(OSError, psutil.Error):
-                        cpu, peak = cpu_seconds(process.pid), max(peak, megabytes(process.pid, "VmHWM"))
+                    with suppress(OSError):
+                        cpu = cpu_seconds(process.pid)
+                        peak = megabytes(process.pid, "VmHWM") or peak
                     await asyncio.sleep(0.05)
             seconds = time.perf_counter() - began
             answered = sum(json.loads(line)["response"]["status_code"] == 200 for line in results.open())
@@ -172,10 +162,8 @@ async def run(options: argparse.Namespace, flags: list[str]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, epilog="Any other flags go to `octavo serve`.", allow_abbrev=False
-    )
-    parser.add_argument("--model", help="with a context of at least 32,768 (default: a tiny one, made here)")
+    parser = make_parser(__doc__, rounds=None)
+    parser.set_defaults(model=None)
     parser.add_argument("--parts", action=Names, known=PARTS, default=list(PARTS))
     parser.add_argument("--only", default="", help="only the refusals whose name has this text")
     options, flags = parser.parse_known_args()

@@ -21,7 +21,7 @@ import aiohttp
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.harness import Server, launch, positive, print_table, serve
+from benchmarks.harness import Server, launch, make_parser, positive, print_table, serve
 from benchmarks.soak_requests import Ask, BrokenAnswerError, make_asks, spoil
 
 TENANTS = [
@@ -206,10 +206,8 @@ async def run(options: argparse.Namespace, flags: list[str]) -> list[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, epilog="Any other flags go to `octavo serve`.", allow_abbrev=False
-    )
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="(default: %(default)s)")
+    parser = make_parser(__doc__, rounds=None)
+    parser.set_defaults(model="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--minutes", type=float, default=30, help="(default: %(default)s)")
     parser.add_argument("--clients", type=positive, default=14, help="(default: %(default)s)")
     parser.add_argument("--requests", type=positive, default=36, help="different ones (default: %(default)s)")

@@ -7,7 +7,8 @@ import argparse
 import asyncio
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from statistics import median
 from typing import Any
 
@@ -19,31 +20,38 @@ SHORT_BEHIND_SECONDS = 0.02
 PAUSE_SECONDS = 0.5  # for the server to drop the streams of the round before
 
 
+@asynccontextmanager
+async def streaming(server: Server, prose: Prose, users: int, tokens: int, settled: int) -> AsyncIterator[list[Reply]]:
+    """Streams that have had `settled` chunks each when the block begins, and that outlast it."""
+    replies = [Reply() for _ in range(users)]
+    tasks = [asyncio.create_task(server.complete(prose.draw(SHORT_TOKENS), tokens, reply)) for reply in replies]
+
+    async def until_all(condition: Callable[[Reply], bool]) -> None:
+        while not all(map(condition, replies)):
+            if any(task.done() for task in tasks):
+                sys.exit(f"a stream used up its {tokens} tokens before the long prompt was read: allow it more")
+            await asyncio.sleep(0.01)
+
+    await until_all(lambda reply: len(reply.arrivals) >= settled)
+    yield replies
+    ended = time.perf_counter()
+    await until_all(lambda reply: reply.arrivals[-1] > ended)  # the gap that spans the prompt's last step counts too
+    for task in tasks:
+        task.cancel()
+    await asyncio.wait(tasks)
+
+
 async def run_round(server: Server, prose: Prose, arguments: argparse.Namespace) -> dict[str, Any]:
     long_tokens, stream_tokens = arguments.prompt_tokens, arguments.stream_tokens
     await asyncio.sleep(PAUSE_SECONDS)
     idle_long = await server.complete(prose.draw(long_tokens), 1)
     idle_short = await server.complete(prose.draw(SHORT_TOKENS), 1)
 
-    replies = [Reply() for _ in range(arguments.streams)]
-    tasks = [asyncio.create_task(server.complete(prose.draw(SHORT_TOKENS), stream_tokens, reply)) for reply in replies]
-
-    async def until_all(condition: Callable[[Reply], bool]) -> None:
-        while not all(map(condition, replies)):
-            if any(task.done() for task in tasks):
-                sys.exit("a stream ended before the long prompt was read: raise --stream-tokens")
-            await asyncio.sleep(0.01)
-
-    await until_all(lambda reply: len(reply.arrivals) >= SETTLED_AFTER_CHUNKS)
-    arriving = asyncio.create_task(server.complete(prose.draw(long_tokens), 1))
-    await asyncio.sleep(SHORT_BEHIND_SECONDS)
-    short = await server.complete(prose.draw(SHORT_TOKENS), 1)
-    long = await arriving
-    read = time.perf_counter()
-    await until_all(lambda reply: reply.arrivals[-1] > read)  # the gap that spans the prompt's last step counts too
-    for task in tasks:
-        task.cancel()
-    await asyncio.wait(tasks)
+    async with streaming(server, prose, arguments.streams, stream_tokens, SETTLED_AFTER_CHUNKS) as replies:
+        arriving = asyncio.create_task(server.complete(prose.draw(long_tokens), 1))
+        await asyncio.sleep(SHORT_BEHIND_SECONDS)
+        short = await server.complete(prose.draw(SHORT_TOKENS), 1)
+        long = await arriving
 
     before = [1000 * gap for reply in replies for gap in reply.gaps(end=long.sent)]
     during = [1000 * gap for reply in replies for gap in reply.gaps(long.sent, long.arrivals[0])]

@@ -6,7 +6,6 @@ given, because it gains more from repetitive JSON than from free text, and would
 
 import argparse
 import asyncio
-import time
 from statistics import median
 from typing import Any
 
@@ -34,9 +33,8 @@ OUTPUTS: dict[str, dict[str, Any]] = {
 
 async def run_round(server: Server, prose: Prose, arguments: argparse.Namespace, options: dict[str, Any]) -> float:
     prompts = [prose.draw(PROMPT_TOKENS) for _ in range(arguments.streams)]
-    began = time.perf_counter()
-    await asyncio.gather(*(server.complete(prompt, arguments.max_tokens, **options) for prompt in prompts))
-    return arguments.streams * arguments.max_tokens / (time.perf_counter() - began)
+    seconds, _ = await server.burst(prompts, arguments.max_tokens, **options)
+    return arguments.streams * arguments.max_tokens / seconds
 
 
 async def measure(arguments: argparse.Namespace, flags: list[str]) -> list[dict[str, Any]]:

@@ -8,11 +8,10 @@ import asyncio
 import json
 import re
 import sys
-from pathlib import Path
 from statistics import median
 from typing import Any
 
-from benchmarks.harness import Prose, Server, make_parser, print_table, serve
+from benchmarks.harness import Prose, make_parser, megabytes, print_table, serve
 from octavo.api.server.lineup import line_up
 from octavo.api.server.survey import survey
 from octavo.cli.command import own_settings
@@ -35,19 +34,13 @@ def with_room_for_one(model: str, flags: list[str]) -> list[str]:
     return [*words, "--memory-budget", str(found.models[0].share)]
 
 
-def resident_megabytes(server: Server) -> float | None:
-    status = Path(f"/proc/{server.pid}/status")
-    match = re.search(r"VmRSS:\s+(\d+) kB", status.read_text()) if status.exists() else None
-    return int(match[1]) * 1024 / 1e6 if match else None
-
-
 async def measure(arguments: argparse.Namespace, words: list[str]) -> list[dict[str, Any]]:
     prose, samples = Prose(arguments.model), dict[str, list[tuple[float, float | None]]]()
     async with serve(arguments.model, words) as server:
         for number in range(len(NAMES) + arguments.rounds):
             for case in ("first load" if number < len(NAMES) else "swap", "already loaded"):
                 reply = await server.complete(prose.draw(8), 1, model=NAMES[number % 2])
-                samples.setdefault(case, []).append((reply.first_token_seconds, resident_megabytes(server)))
+                samples.setdefault(case, []).append((reply.first_token_seconds, megabytes(server.pid, "VmRSS")))
         async with server.http.get("/metrics") as response:
             loads = sum(map(float, re.findall(r"^octavo_model_loads_total\S* (\S+)", await response.text(), re.M)))
     if loads != len(NAMES) + arguments.rounds:

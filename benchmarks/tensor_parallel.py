@@ -4,7 +4,6 @@ import argparse
 import asyncio
 import math
 import re
-import time
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -40,9 +39,8 @@ def gigabytes_held(server: Server) -> list[float]:
 
 
 async def run_round(server: Server, prose: Prose, users: int, prompt: int, output: int) -> float:
-    began = time.perf_counter()
-    await asyncio.gather(*(server.complete(prose.draw(prompt), output) for _ in range(users)))
-    return time.perf_counter() - began
+    seconds, _ = await server.burst([prose.draw(prompt) for _ in range(users)], output)
+    return seconds
 
 
 async def measure(arguments: argparse.Namespace, flags: list[str], size: int) -> dict[str, Any]:

@@ -7,11 +7,21 @@ flatters drafts.
 import argparse
 import asyncio
 import sys
-import time
 from dataclasses import dataclass
 from typing import Any
 
-from benchmarks.harness import Names, Prose, Reply, Server, make_parser, milliseconds, percentile, print_table, serve
+from benchmarks.harness import (
+    Names,
+    Prose,
+    Reply,
+    Server,
+    make_parser,
+    megabytes,
+    milliseconds,
+    percentile,
+    print_table,
+    serve,
+)
 
 
 @dataclass(frozen=True)
@@ -41,9 +51,7 @@ async def run_round(server: Server, prose: Prose, shape: Shape, temperature: flo
     sampling = {"temperature": temperature, "top_p": 0.95} if temperature else {}
     if shape.warm:
         await server.complete(common + prose.draw(1), 1)
-    began = time.perf_counter()
-    replies = await asyncio.gather(*(server.complete(prompt, shape.output_tokens, **sampling) for prompt in prompts))
-    return time.perf_counter() - began, replies
+    return await server.burst(prompts, shape.output_tokens, **sampling)
 
 
 async def measure(name: str, prose: Prose, arguments: argparse.Namespace, flags: list[str]) -> dict[str, Any]:
@@ -53,6 +61,7 @@ async def measure(name: str, prose: Prose, arguments: argparse.Namespace, flags:
         first = await server.complete(prose.draw(16), 4)
         rounds = [await run_round(server, prose, shape, arguments.temperature) for _ in range(arguments.rounds)]
         seconds, replies = sorted(rounds, key=lambda result: result[0])[len(rounds) // 2]
+        peak = megabytes(server.pid, "VmHWM")
         return {
             "workload": name,
             "seconds": seconds,
@@ -60,7 +69,7 @@ async def measure(name: str, prose: Prose, arguments: argparse.Namespace, flags:
             "prompt tokens/s": shape.users * (shape.common_tokens + shape.own_tokens) / seconds,
             "first token p50, s": percentile([reply.first_token_seconds for reply in replies], 50),
             "gap p95, ms": milliseconds(percentile([gap for reply in replies for gap in reply.gaps()], 95)),
-            "peak memory, GB": server.peak_gigabytes(),
+            "peak memory, GB": peak and peak / 1000,
             "launch to token, s": first.arrivals[0] - server.launched,
         }
 

@@ -5,7 +5,6 @@ Answers are greedy and run past their natural end, where drafts would gain unfai
 --speculation is given.
 """
 
-import argparse
 import sys
 import time
 import traceback
@@ -14,7 +13,7 @@ import uvloop
 
 from benchmarks.classic.bench import Bench
 from benchmarks.classic.experiments import EXPERIMENTS
-from benchmarks.harness import DEFAULT_MODEL, positive, print_table
+from benchmarks.harness import make_parser, positive, print_table
 
 
 async def run(bench: Bench, letters: list[str]) -> list[str]:
@@ -43,13 +42,8 @@ async def run(bench: Bench, letters: list[str]) -> list[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        "python -m benchmarks.classic",
-        description=__doc__,
-        epilog="Any other flags go to `octavo serve`.",
-        allow_abbrev=False,
-    )
-    parser.add_argument("--model", default=DEFAULT_MODEL, help="(default: %(default)s)")
+    parser = make_parser(__doc__, rounds=None)
+    parser.prog = "python -m benchmarks.classic"
     parser.add_argument("--only", default="abcdef", metavar="LETTERS", help="(default: %(default)s)")
     parser.add_argument("--output-tokens", type=positive, default=64, help="(default: %(default)s)")
     parser.add_argument("--most-requests", type=positive, default=200, help="in one run, for a quick look")

@@ -1,8 +1,6 @@
 """Each experiment gives a line about its set-up, and the rows of a table."""
 
-import asyncio
 import sys
-import time
 from concurrent.futures import ProcessPoolExecutor
 from itertools import takewhile
 from multiprocessing import get_context
@@ -11,7 +9,8 @@ from typing import Any
 
 from benchmarks.classic.baseline import run_baseline
 from benchmarks.classic.bench import Bench
-from benchmarks.harness import Prose, Reply, Server, percentile
+from benchmarks.harness import Prose, Server, percentile
+from benchmarks.steady import SHORT_TOKENS, streaming
 from octavo.backends.cpu.platform import usable_cores
 from octavo.bench.load import Result
 from octavo.cli.serve import SERVE
@@ -116,21 +115,8 @@ async def chunked_prefill(bench: Bench) -> Table:
 
 
 async def _interrupt(server: Server, prose: Prose, tokens: int, context: int) -> dict[str, Any]:
-    replies = [Reply() for _ in range(OTHER_USERS)]
-    streams = [asyncio.create_task(server.complete(prose.draw(16), context - 16, reply)) for reply in replies]
-
-    async def until_all_are_past(chunks: int, moment: float) -> None:
-        while not all(len(reply.arrivals) >= chunks and reply.arrivals[-1] > moment for reply in replies):
-            if any(stream.done() for stream in streams):
-                sys.exit("a stream filled the context before the long prompt was read: use a longer context")
-            await asyncio.sleep(0.01)
-
-    await until_all_are_past(SETTLED_AFTER_CHUNKS, 0)
-    long = await server.complete(prose.draw(tokens), 1)
-    await until_all_are_past(1, time.perf_counter())  # the gap that spans the prompt's last step counts too
-    for stream in streams:
-        stream.cancel()
-    await asyncio.wait(streams)
+    async with streaming(server, prose, OTHER_USERS, context - SHORT_TOKENS, SETTLED_AFTER_CHUNKS) as replies:
+        long = await server.complete(prose.draw(tokens), 1)
     during = [1000 * gap for reply in replies for gap in reply.gaps(long.sent, long.arrivals[0])]
     return {
         "Its first token, s": long.first_token_seconds,

@@ -10,14 +10,13 @@ import os
 import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
 from statistics import median
 from typing import Any
 
 import httptools
 import uvloop
 
-from benchmarks.harness import launch, percentile, positive, print_table
+from benchmarks.harness import cpu_seconds, launch, percentile, positive, print_table
 from octavo.gateway import wire
 
 CHUNK = (
@@ -113,11 +112,6 @@ async def latencies(port: int, count: int) -> list[float]:
         milliseconds.append(1000 * (time.perf_counter() - began))
     client.transport.close()
     return milliseconds
-
-
-def cpu_seconds(pid: int) -> float:
-    ticks = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
-    return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
 
 
 async def relay(

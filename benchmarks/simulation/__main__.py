@@ -2,7 +2,7 @@
 
 import argparse
 
-from benchmarks.harness import print_table
+from benchmarks.harness import Names, print_table
 from benchmarks.simulation import fairness, fleet, overload
 from benchmarks.simulation.world import MACHINES
 
@@ -76,7 +76,7 @@ PARTS = {part.__name__: part for part in (floods, shares, goodput, routing)}
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.simulation", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--only", action=Names, known=PARTS, default=list(PARTS))
     parser.add_argument("--machine", choices=MACHINES, default="cpu", help="the step times of floods and shares")
     arguments = parser.parse_args()
     for name in arguments.only:

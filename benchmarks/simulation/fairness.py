@@ -35,11 +35,8 @@ MIXES = {
     "all fit 1:3": ([Tenant(64, 30, 100), Tenant(64, 30, 100, 3)], {}),
     "all fit, prefill and chat 1:2": ([Tenant(8, 1000, 1), Tenant(100, 10, 200, 2)], {}),
 }
-THOUSAND = (
-    [Tenant(2, 6, 2, 1 + number % 3) for number in range(1000)],
-    {"sequences": 16},
-    120,
-)  # and the seconds that it needs
+# A mix, and the seconds that it needs.
+THOUSAND = [Tenant(2, 6, 2, 1 + number % 3) for number in range(1000)], {"sequences": 16}, 120
 _SECONDS = {"cpu": 1.0, "cpu-no-knee": 1.0, "gpu": 0.06}  # so that every machine gets about the same work
 
 
