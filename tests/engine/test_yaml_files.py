@@ -28,3 +28,10 @@ def test_scanning_stops_at_the_limit(tmp_path):
     """PyYAML would look ahead as far as the stray character, and complain of that."""
     with pytest.raises(StartupError, match="line 2 is nested"):
         count_documents(tmp_path, "a: 1\nb: " + "[" * (MOST_NESTING + 9) + "@")
+
+
+def test_aliases_that_double_on_each_line_are_refused(tmp_path):
+    path = tmp_path / "doubling.yaml"
+    path.write_text("- &a0 {key: value}\n" + "".join(f"- &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(30)))
+    with pytest.raises(StartupError, match="line 19 has more than 1048576 values"):
+        read_yaml(str(path), lambda loader, documents: loader.construct_document(documents[0]))

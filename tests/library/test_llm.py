@@ -177,15 +177,21 @@ def test_a_failed_engine_raises_now_and_later(tiny_llama):
             llm.generate("x")
 
 
-def test_dropping_the_model_ends_its_thread(tiny_llama):
-    before = set(threading.enumerate())
-    llm = LLM(tiny_llama, **SMALL)
-    llm.generate("x")
-    # Other code in the process may start threads meanwhile.
-    own = [each for each in set(threading.enumerate()) - before if each.name in ("octavo-engine", "octavo-stall-watch")]
-    assert len(own) == 2
-    del llm
-    eventually(lambda: not any(each.is_alive() for each in own))
+def test_dropping_the_model_ends_all_its_threads(tiny_llama):
+    """In a process of its own, since other tests' servers start threads at any time."""
+    script = f"""
+import threading
+from octavo import LLM, SamplingParams
+llm = LLM({str(tiny_llama)!r}, threads=1, max_model_len=64)
+llm.generate("x", SamplingParams(bad_words=["y"]))
+own = set(threading.enumerate()) - {{threading.current_thread()}}
+assert len(own) >= 3, own
+del llm
+for thread in own:
+    thread.join(30)
+assert threading.active_count() == 1, threading.enumerate()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_public_names_are_imported_on_first_use():

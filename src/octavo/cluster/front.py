@@ -21,10 +21,11 @@ from octavo.cluster.checks import check_nnodes
 from octavo.cluster.keeper import Keeper
 from octavo.cluster.launch import Launch, Placer
 from octavo.cluster.series import with_engines
-from octavo.core.errors import EngineError, StartupError
+from octavo.core.errors import EngineError
 from octavo.core.server_settings import FrontSettings, GatewaySettings, ServerSettings
 from octavo.core.settings import EngineSettings
 from octavo.gateway.metrics import counter
+from octavo.gateway.pools import refuse_upstreams
 
 logger = logging.getLogger(__name__)
 
@@ -43,8 +44,7 @@ class ReplicatedServer(Gateway):
         key = secrets.token_hex()
         shared = {each.name: getattr(server, each.name) for each in fields(FrontSettings)}
         super().__init__(GatewaySettings(**shared, upstream_api_key=key), _Keeping)
-        if any(pool.settings.upstreams for pool in self.relay.gate.pools):
-            raise StartupError(f"{server.pools} lists upstreams, which only `octavo gateway` has: remove them")
+        refuse_upstreams(self.relay.gate.pools, server.pools)
         own = {**given, ClusterSettings: ClusterSettings(), ServerSettings: _behind_the_front(server, key)}
         level = logging.getLogger("octavo").getEffectiveLevel()
         launches = [Launch(index, own, level) for index in range(count)]

@@ -71,7 +71,7 @@ class ReplicatedApi:
         return status, answer
 
     async def _await_turn(self) -> None:
-        """Thousands of new requests in one turn of the front's loop would make its checks of the replicas time out."""
+        """Thousands of connections at once would overflow the front's backlog, and delay its checks of the replicas."""
         async with self._entrance:
             with suppress(RuntimeError, asyncio.TimeoutError):  # if the front has ended, the request finds that
                 turn = asyncio.run_coroutine_threadsafe(asyncio.sleep(0), self._server.loop)

@@ -15,7 +15,8 @@ from octavo.core.errors import OctavoError
 from octavo.core.server_settings import ServerSettings
 from octavo.core.settings import EngineSettings
 from octavo.executors.parallel.on_ray import free_room_of
-from octavo.executors.ray_cluster import connect_ray
+from octavo.executors.ray_cluster import connect_ray, threads_that_fit
+from octavo.executors.variables import stated_address
 
 logger = logging.getLogger(__name__)
 
@@ -44,11 +45,6 @@ class Actors:
 
     def close(self) -> None:
         self._ray.shutdown()
-
-
-def threads_that_fit(cpus_by_node: list[int], processes: int) -> int:
-    sizes = range(max(cpus_by_node, default=0), 0, -1)
-    return next((size for size in sizes if sum(cpus // size for cpus in cpus_by_node) >= processes), 1)
 
 
 class Actor:
@@ -95,7 +91,7 @@ class _Server:
         return str(connect_ray().get_runtime_context().get_worker_id())
 
     def choose_address(self) -> tuple[str, int]:
-        host = os.environ.get("VLLM_HOST_IP", "").strip() or connect_ray().util.get_node_ip_address()
+        host = stated_address() or connect_ray().util.get_node_ip_address()
         self._reserved = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
         self._reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # the server binds it too
         self._reserved.bind((host, 0))

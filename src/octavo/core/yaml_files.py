@@ -13,6 +13,7 @@ from octavo.core.text_files import open_text
 
 MOST_CHARACTERS = 1 << 20
 MOST_NESTING = 64
+MOST_VALUES = 1 << 20  # with all that aliases bring in, which can double on each line
 
 _Content = TypeVar("_Content")
 
@@ -28,8 +29,8 @@ def read_yaml(path: str, read: Callable[[Any, list[yaml.Node]], _Content]) -> _C
             return read(*_documents(text))
         except yaml.scanner.ScannerError:  # editors leave tabs and no-break spaces where YAML wants spaces
             return read(*_documents(text.replace("\xa0", " ").expandtabs(2)))
-    except _TooDeepError as error:
-        raise StartupError(f"{path}, line {error.line} is nested more than {MOST_NESTING} deep: flatten it") from None
+    except _PastLimitError as error:
+        raise StartupError(f"{path}, {error}") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise StartupError(f"{path}, line {line} is not plain text: save the file as UTF-8") from None
@@ -50,9 +51,9 @@ def is_null(node: yaml.Node) -> bool:
     return bool(node.tag == "tag:yaml.org,2002:null")
 
 
-class _TooDeepError(Exception):
-    def __init__(self, mark: Any) -> None:
-        self.line = mark.line + 1
+class _PastLimitError(Exception):
+    def __init__(self, mark: Any, problem: str = f"is nested more than {MOST_NESTING} deep: flatten it") -> None:
+        super().__init__(f"line {mark.line + 1} {problem}")
 
 
 class _Loader(yaml.SafeLoader):
@@ -60,11 +61,11 @@ class _Loader(yaml.SafeLoader):
 
     def __init__(self, text: str) -> None:
         super().__init__(text)
-        self._depths: dict[yaml.Node, int] = {}  # of the lists and mappings so far
+        self._sizes: dict[yaml.Node, tuple[int, int]] = {}  # depth and values, of the lists and mappings so far
 
     def fetch_more_tokens(self) -> None:
         if self.flow_level + len(self.indents) > MOST_NESTING:
-            raise _TooDeepError(self.get_mark())
+            raise _PastLimitError(self.get_mark())
         super().fetch_more_tokens()
 
     def compose_sequence_node(self, anchor: Any) -> yaml.SequenceNode:
@@ -78,9 +79,14 @@ class _Loader(yaml.SafeLoader):
         return node
 
     def _measure(self, node: yaml.Node, children: Iterable[yaml.Node]) -> None:
-        self._depths[node] = 1 + max((self._depths.get(child, 0) for child in children), default=0)
-        if self._depths[node] > MOST_NESTING:
-            raise _TooDeepError(node.start_mark)
+        sizes = [self._sizes.get(child, (0, 1)) for child in children]
+        depth = 1 + max((depth for depth, _ in sizes), default=0)
+        values = 1 + sum(values for _, values in sizes)
+        if depth > MOST_NESTING:
+            raise _PastLimitError(node.start_mark)
+        if values > MOST_VALUES:
+            raise _PastLimitError(node.start_mark, f"has more than {MOST_VALUES} values: use fewer aliases")
+        self._sizes[node] = depth, values
 
 
 def _documents(text: str) -> tuple[Any, list[yaml.Node]]:

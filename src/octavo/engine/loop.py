@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from octavo.core.errors import DeviceMemoryError
+from octavo.core.errors import DeviceMemoryError, EngineError
 from octavo.core.events import Event, Finish, FinishReason
 from octavo.core.executor import Executor, PendingSamples
 from octavo.core.request import Request
@@ -87,7 +87,7 @@ class Engine:
                 self._skipped = False
                 self._advance(began)
         except Exception as error:
-            logger.exception("The engine has failed")
+            logger.error("The engine has failed: %s", error, exc_info=not isinstance(error, EngineError))
             self.halt(failure_text(error))
         except BaseException:
             self.halt("the engine was interrupted inside a step and must be restarted")

@@ -39,3 +39,8 @@ def connect_ray() -> Any:
         if on_term is not None and signal.getsignal(signal.SIGTERM) is not on_term:  # Ray's would cut a drain short
             signal.signal(signal.SIGTERM, on_term)
     return ray
+
+
+def threads_that_fit(cpus_by_node: list[int], processes: int) -> int:
+    sizes = range(max(cpus_by_node, default=0), 0, -1)
+    return next((size for size in sizes if sum(cpus // size for cpus in cpus_by_node) >= processes), 1)

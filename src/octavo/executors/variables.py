@@ -1,4 +1,4 @@
-"""The environment variables by which vLLM sizes its CPU backend."""
+"""The environment variables by which vLLM sizes its CPU backend, and names its host."""
 
 import logging
 import os
@@ -53,6 +53,11 @@ def threads_of_each(ranks: int) -> int | None:
 
         return max((usable_cores() - reserved) // ranks, 1)
     return None
+
+
+def stated_address() -> str | None:
+    """At which other hosts reach this one."""
+    return os.environ.get("VLLM_HOST_IP", "").strip() or None
 
 
 def _number(name: str) -> float:

@@ -97,6 +97,12 @@ def read_pools(path: str | None) -> list[Pool]:
     return [Pool(settings) for _, settings in listed]
 
 
+def refuse_upstreams(pools: list[Pool], path: str | None) -> None:
+    """For a server, which has its own engines."""
+    if any(pool.settings.upstreams for pool in pools):
+        raise StartupError(f"{path} lists upstreams, which only `octavo gateway` has: remove them")
+
+
 def pool_for(pools: list[Pool], prompt_tokens: int, output_tokens: int) -> Pool:
     for pool in pools:
         if pool.settings.takes(prompt_tokens, output_tokens):

@@ -7,8 +7,9 @@ from typing import Any
 
 import tokenizers
 
+from octavo.checkpoints.files import read_optional_json
 from octavo.core.errors import InvalidRequestError, StartupError
-from octavo.text.files import read_optional_json, read_text
+from octavo.text.files import read_text
 from octavo.text.pieces import TokenTable, token_bytes
 
 TOKENIZER_FILE = "tokenizer.json"

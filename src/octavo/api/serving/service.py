@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 from octavo.api.serving.catalog import Catalog
 from octavo.api.serving.counters import FrontCounters
 from octavo.api.web.front import Front
-from octavo.core.errors import StartupError
 from octavo.core.server_settings import ServerSettings
+from octavo.gateway.pools import refuse_upstreams
 
 _State = TypeVar("_State")
 
@@ -19,8 +19,7 @@ class Service(Front):
     def __init__(self, catalog: Catalog, settings: ServerSettings) -> None:
         name = catalog.entries[0].names[0]
         super().__init__(settings, name)
-        if any(pool.settings.upstreams for pool in self.gate.pools):
-            raise StartupError(f"{settings.pools} lists upstreams, which only `octavo gateway` has: remove them")
+        refuse_upstreams(self.gate.pools, settings.pools)
         self.catalog = catalog
         self.created = int(time.time())
         self.counters = FrontCounters(name)

@@ -17,9 +17,10 @@ from octavo.executors.devices import choose_device
 from octavo.executors.parallel.crew import Children, Crew
 from octavo.executors.parallel.messages import PlanWriter
 from octavo.executors.parallel.on_ray import RayCrew
-from octavo.executors.parallel.seats import listen, seats_of_node, stated_address
+from octavo.executors.parallel.seats import listen, seats_of_node
 from octavo.executors.parallel.share import Share, load_share, pinned
 from octavo.executors.parallel.terms import terms_of
+from octavo.executors.variables import stated_address
 
 if TYPE_CHECKING:
     from octavo.executors.parallel.group import Group

@@ -9,7 +9,8 @@ from octavo.core.settings import EngineSettings
 from octavo.executors.devices import choose_device
 from octavo.executors.local import prepare
 from octavo.executors.parallel.crew import Children
-from octavo.executors.parallel.seats import address_towards, seats_of_node, stated_address
+from octavo.executors.parallel.seats import address_towards, seats_of_node
+from octavo.executors.variables import stated_address
 
 logger = logging.getLogger(__name__)
 

@@ -12,8 +12,9 @@ from typing import Any
 from octavo.core.errors import StartupError
 from octavo.core.settings import EngineSettings
 from octavo.executors.parallel.crew import Children
-from octavo.executors.parallel.seats import Seat, sharing_host, stated_address
-from octavo.executors.ray_cluster import connect_ray
+from octavo.executors.parallel.seats import Seat, sharing_host
+from octavo.executors.ray_cluster import connect_ray, threads_that_fit
+from octavo.executors.variables import stated_address
 
 logger = logging.getLogger(__name__)
 
@@ -81,8 +82,8 @@ class RayCrew:
         if self._given:
             return max(int(self._given.get("CPU", 1)), 1)
         cpus = {name: int(node["Resources"].get("CPU", 0)) for name, node in self._nodes.items()}
-        counts, size = range(cpus[self._here], 0, -1), self._settings.tensor_parallel_size
-        return next((count for count in counts if sum(own // count for own in cpus.values()) >= size), 1)
+        anywhere = threads_that_fit(list(cpus.values()), self._settings.tensor_parallel_size)
+        return max(min(anywhere, cpus[self._here]), 1)
 
     def _await_room(self) -> None:
         if self._group.wait(_WARN_AFTER_S):

@@ -67,10 +67,6 @@ def _position(cpu: int) -> tuple[list[str], str, int]:
     return nodes, siblings.read_text() if siblings.exists() else "", cpu
 
 
-def stated_address() -> str | None:
-    return os.environ.get("VLLM_HOST_IP", "").strip() or None
-
-
 def address_towards(host: str, port: int) -> str:
     """That of the interface by which this host reaches another. Finding it sends nothing."""
     try:
