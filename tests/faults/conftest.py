@@ -2,19 +2,24 @@
 
 import json
 from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 from tokenizers import Tokenizer, processors
 
-from tests.api.helpers import eventually, serving
+from tests.api.helpers import PATIENCE, eventually
 from tests.api.scripted import scripted, with_special_tokens
 from tests.faults.routes import ROUTES, TEMPLATED, WITH_TOOLS
 from tests.gateway.helpers import gateway
-from tests.support.encoders import write_pooling_model
+from tests.support.fixtures import each_of
 from tests.text.families import THINKING
 
-WAYS = ("server", "gateway")
 QUIET = {"health_interval": 1, "sse_keep_alive_interval": 0}  # a keep-alive would open a stream before a slow refusal
+
+way = each_of(("server", "gateway"))
+route = each_of(ROUTES)
+templated = each_of(TEMPLATED)
+with_tools = each_of(WITH_TOOLS)
 
 
 @contextmanager
@@ -33,6 +38,28 @@ def left_idle(front):
         front.executor.pause = 0
         front.executor.gate.set()
     eventually(lambda: not front.replica.in_flight() and not front.replica.metric("vllm:kv_cache_usage_perc"))
+
+
+def load(front):
+    return front.http.get("/load").json()["server_load"]
+
+
+def ended(front, reason=""):
+    return front.replica.metric("vllm:request_success_total", reason)
+
+
+@contextmanager
+def health_answers_during(front, owner, method):
+    """Each call of the method, of which there must be one, waits for the server's and the front's /health."""
+    statuses, original = [], getattr(owner, method)
+
+    def after_health(*arguments, **options):
+        statuses.extend(each.http.get("/health", timeout=PATIENCE / 4).status_code for each in (front, front.replica))
+        return original(*arguments, **options)
+
+    with mock.patch.object(owner, method, after_health):
+        yield
+    assert set(statuses) == {200}
 
 
 @pytest.fixture(scope="module")
@@ -56,21 +83,9 @@ def awkward(awkward_model):
 def small(tiny_llama):
     """Two slots, five choices in all, and pages for 192 tokens. Its tokenizer adds no BOS."""
     limits = {"max_num_queued_reqs": 5, "max_body_bytes": 100_000}
-    engine = {"max_num_seqs": 2, "num_gpu_blocks_override": 12, "max_num_batched_tokens": 32}
+    engine = {"max_num_seqs": 2, "num_gpu_blocks_override": 12, "max_num_batched_tokens": 32, "speculation": False}
     with both_fronts(scripted(tiny_llama, engine=engine, **limits), **limits) as fronts:
         yield fronts
-
-
-@pytest.fixture(scope="module")
-def pooling(tmp_path_factory):
-    write_pooling_model(folder := tmp_path_factory.mktemp("encoder"), "bert", "mean_tokens")
-    with both_fronts(serving(folder, max_body_bytes=100_000), max_body_bytes=100_000) as fronts:
-        yield fronts
-
-
-@pytest.fixture(params=WAYS)
-def way(request):
-    return request.param
 
 
 @pytest.fixture
@@ -83,24 +98,3 @@ def front(awkward, way):
 def cramped(small, way):
     with left_idle(small[way]) as front:
         yield front
-
-
-@pytest.fixture
-def encoder(pooling, way):
-    with left_idle(pooling[way]) as front:
-        yield front
-
-
-@pytest.fixture(params=ROUTES, ids=repr)
-def route(request):
-    return request.param
-
-
-@pytest.fixture(params=TEMPLATED, ids=repr)
-def templated(request):
-    return request.param
-
-
-@pytest.fixture(params=WITH_TOOLS, ids=repr)
-def with_tools(request):
-    return request.param

@@ -28,6 +28,14 @@ def strict_json(text):
     return json.loads(text, parse_constant=refuse)
 
 
+def values_of(key, value):
+    if isinstance(value, dict) and key in value:
+        yield value[key]
+    elif isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from values_of(key, inner)
+
+
 def _joined(objects, key):
     return "".join(each.get(key) or "" for each in objects)
 
@@ -77,6 +85,13 @@ class Route:
     def message_of(self, error):
         return error["error"]["message"]
 
+    def with_logprobs(self, body, alternatives):
+        return body | {"logprobs": True, "top_logprobs": alternatives}
+
+    def logprobs(self, events):
+        """Of the tokens that were written."""
+        return list(values_of("logprob", events))
+
 
 class Chat(Route):
     path = "/v1/chat/completions"
@@ -111,9 +126,22 @@ class Completions(Chat):
     def body(self, messages, **asked):
         return super().body(None, **asked) | {"prompt": chatml(messages)}
 
+    def with_logprobs(self, body, alternatives):
+        return body | {"logprobs": alternatives}
+
+    def logprobs(self, events):
+        return [score for listed in values_of("token_logprobs", events) for score in listed]
+
 
 class Responses(Route):
     path, body = RESPONSES.path, staticmethod(RESPONSES.body)
+
+    def with_logprobs(self, body, alternatives):
+        return body | {"include": ["message.output_text.logprobs"], "top_logprobs": alternatives}
+
+    def logprobs(self, events):
+        deltas = [event for event in events if event.get("type") == "response.output_text.delta"]
+        return super().logprobs(deltas or events)
 
     def read(self, events):
         response = events[-1].get("response", events[-1])
@@ -177,6 +205,12 @@ class Generate(Route):
     def answer(self, front, body, stream=False, headers=None):
         return super().answer(front, body | {"parameters": body["parameters"] | {"details": True}}, stream, headers)
 
+    def with_logprobs(self, body, alternatives):
+        return body | {"parameters": body["parameters"] | {"details": True, "top_n_tokens": alternatives}}
+
+    def logprobs(self, events):
+        return super().logprobs([event.get("token") or event["details"]["tokens"] for event in events])
+
     def read(self, events):
         text, details = events[-1]["generated_text"], events[-1]["details"]
         assert text == _joined(details.get("tokens") or [event["token"] for event in events], "text")
@@ -189,3 +223,4 @@ OLLAMA_CHAT, OLLAMA_GENERATE, GENERATE = OllamaChat(), OllamaGenerate(), Generat
 WITH_TOOLS = (CHAT, RESPONSE, MESSAGES, OLLAMA_CHAT)
 TEMPLATED = (*WITH_TOOLS, OLLAMA_GENERATE)
 ROUTES = (*TEMPLATED, COMPLETIONS, GENERATE)
+WITH_LOGPROBS = tuple(route for route in ROUTES if route is not MESSAGES)

@@ -6,7 +6,7 @@ import jsonschema
 import pytest
 
 from tests.api.helpers import eventually, user
-from tests.faults.routes import CHAT, COMPLETIONS, GENERATE, MESSAGES, OLLAMA_CHAT, OLLAMA_GENERATE, RESPONSE
+from tests.faults.routes import CHAT, COMPLETIONS, GENERATE, MESSAGES, RESPONSE, WITH_LOGPROBS, strict_json, values_of
 from tests.text.families import TOOLS, tool
 
 ASK = user("Name a moss.")
@@ -16,17 +16,29 @@ RIPE["additionalProperties"] = False
 
 def test_split_characters_arrive_whole_and_stray_bytes_are_replaced(front, route):
     otter, rune = (front.executor.tokenizer.encode(each, add_special_tokens=False).ids for each in "🦦ᚠ")
+    front.executor.pause = 0.001  # a chunk for each token
     with front.executor.saying([*otter, otter[-1], *rune, *otter[:2]]):
         assert route.both_ways(front, ASK).text == "🦦\ufffdᚠ\ufffd"
 
 
 def test_no_start_of_a_stop_string_is_sent_and_a_near_miss_is_kept(front, route):
+    front.executor.pause = 0.001
     with front.executor.saying("ok==fin==x and more"):
         said = route.both_ways(front, ASK, stop=["==fin=="])
         eventually(lambda: not front.replica.in_flight())  # the engine runs ahead of a stop string
     assert said[:2] == ("ok==fin==" if route is GENERATE else "ok", True)
     with front.executor.saying("ok==fi") as script:
         assert route.both_ways(front, ASK, stop=["==fin=="], max_tokens=len(script) - 1)[:2] == ("ok==fi", False)
+
+
+def test_tgis_other_paths_write_and_refuse_as_generate_does(front):
+    body = GENERATE.body(ASK, max_tokens=20, stop=["==fin=="])
+    with front.executor.saying("🦦==fin==x"):
+        streamed = GENERATE.read(GENERATE.events(front.http.post("/generate_stream", json=body).text))
+        (whole,) = front.http.post("/", json=body).json()
+    assert streamed.text == whole["generated_text"] == "🦦==fin=="
+    for path in ("/generate_stream", "/"):
+        assert front.http.post(path, json=GENERATE.body(ASK, top_k=2.5)).status_code == 422
 
 
 @pytest.mark.parametrize("route", [CHAT, COMPLETIONS], ids=repr)
@@ -38,28 +50,13 @@ def test_usage_comes_once_for_all_choices_and_only_on_request(front, route):
     assert all(chunk["choices"] and not chunk.get("usage") for chunk in chunks)
 
 
-def values_of(key, value):
-    if isinstance(value, dict) and key in value:
-        yield value[key]
-    elif isinstance(value, dict | list):
-        for inner in value.values() if isinstance(value, dict) else value:
-            yield from values_of(key, inner)
-
-
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("route", [CHAT, COMPLETIONS, RESPONSE, OLLAMA_CHAT, OLLAMA_GENERATE, GENERATE], ids=repr)
+@pytest.mark.parametrize("route", WITH_LOGPROBS, ids=repr)
 def test_logprobs_under_a_grammar_are_finite_and_have_true_bytes(cramped, route, stream):
     body = route.body(ASK, max_tokens=20, temperature=0, schema={"const": "ᚠ"})
-    if route is GENERATE:
-        body["parameters"] |= {"details": True, "top_n_tokens": 6}
-    else:
-        body |= {"logprobs": 6} if route is COMPLETIONS else {"top_logprobs": 6, "logprobs": route is not RESPONSE}
-    response = route.post(cramped, body, stream)
-    events = route.events(response.text) if stream else [response.json()]
-    if route is COMPLETIONS:
-        scores = [score for listed in values_of("token_logprobs", events) for score in listed]
-    else:
-        scores = list(values_of("logprob", events))
+    response = route.post(cramped, route.with_logprobs(body, 6), stream)
+    events = route.events(response.text) if stream else [strict_json(response.text)]
+    scores = route.logprobs(events)
     assert scores and all(-9999 <= score <= 0 for score in scores)
     if route not in (COMPLETIONS, GENERATE):  # these have no bytes
         spelled = b"".join(map(bytes, values_of("bytes", events[-1:] if route is RESPONSE else events)))

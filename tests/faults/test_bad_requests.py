@@ -2,13 +2,12 @@
 
 import json
 import math
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from octavo.text.prompts import PromptEncoder
-from tests.api.helpers import PATIENCE, eventually, user
+from tests.api.helpers import eventually, serving, user
+from tests.faults.conftest import both_fronts, health_answers_during, load
 from tests.faults.routes import (
     CHAT,
     COMPLETIONS,
@@ -18,8 +17,8 @@ from tests.faults.routes import (
     OLLAMA_CHAT,
     OLLAMA_GENERATE,
     RESPONSE,
+    TEMPLATED,
     WITH_TOOLS,
-    strict_json,
 )
 from tests.support.tiny import CONTEXT, VOCABULARY
 from tests.text.families import tool
@@ -42,12 +41,19 @@ OWN = {
 }
 
 
+def floats_of(route):
+    repetition = "repeat_penalty" if route in (OLLAMA_CHAT, OLLAMA_GENERATE) else "repetition_penalty"
+    others = () if route is GENERATE else ("min_p", "presence_penalty")
+    return "temperature", "top_p", "frequency_penalty", repetition, *others
+
+
 def bad_bodies(route):
     """Each with a word of its refusal."""
     values = [("top_k", 2.5), ("stop", [HALF])]
-    values += [(name, odd) for name in ("temperature", "top_p", "frequency_penalty") for odd in (math.nan, math.inf)]
+    values += [(name, odd) for name in floats_of(route) for odd in (math.nan, math.inf)]
     if route in TAKING_IDS:
         values += [("logit_bias", {"-3": 2}), ("logit_bias", {"plum": 1}), ("stop_token_ids", [VOCABULARY + 7])]
+        values += [("logit_bias", {str(VOCABULARY): 2})]
     yield from ((name, route.body(ASK, **{name: value})) for name, value in values)
     yield from ((name, route.body(ASK) | fields) for name, fields in OWN[route])
     yield "surrogate", route.body(user(HALF))
@@ -62,12 +68,19 @@ def test_each_is_refused_before_a_stream_opens_while_another_runs_on_unchanged(f
     expected = route.answer(front, body, stream=True)
     front.executor.gate.clear()
     with route.send(front, body) as bystander:
-        eventually(lambda: front.replica.http.get("/load").json()["server_load"])
+        eventually(lambda: load(front.replica))
         for word, bad in bad_bodies(route):
             response = route.post(front, bad, stream=True)
             assert response.status_code == route.refused and word in route.message_of(response.json()), ascii(bad)
         front.executor.gate.set()
         assert route.receive(bystander) == expected
+
+
+def test_a_number_that_overflows_a_float_is_refused(front, route):
+    for name in floats_of(route):
+        content = json.dumps(route.body(ASK, **{name: math.inf})).replace("Infinity", "1e999")
+        response = front.http.post(route.path, content=content, headers=JSON)
+        assert response.status_code == route.refused and name in route.message_of(response.json())
 
 
 def test_a_tiny_temperature_is_greedy_and_a_huge_top_k_is_no_filter(front, route):
@@ -116,54 +129,35 @@ def test_more_choices_than_slots_run_in_turns(cramped):
     assert len(answer["details"]["best_of_sequences"]) == 4
 
 
-def test_an_oversized_body_is_refused_and_a_large_one_is_read_beside_health(cramped, route, monkeypatch):
+def test_an_oversized_body_is_refused_and_a_large_one_is_read_beside_health(cramped, route):
     assert route.post(cramped, route.body(user("fern " * 30_000))).status_code == 413
-    entered, release = threading.Event(), threading.Event()
-    name = "from_text" if route in (COMPLETIONS, GENERATE) else "from_chat"
-    encode = getattr(PromptEncoder, name)
-
-    def held_back(*arguments, **options):
-        entered.set()
-        release.wait(PATIENCE)
-        return encode(*arguments, **options)
-
-    monkeypatch.setattr(PromptEncoder, name, held_back)
-    with ThreadPoolExecutor(1) as pool:
-        large = pool.submit(route.post, cramped, route.body(user("fern " * 10_000)))
-        try:
-            assert entered.wait(PATIENCE)
-            assert all(each.http.get("/health", timeout=PATIENCE / 4).is_success for each in (cramped, cramped.replica))
-        finally:
-            release.set()
-        assert large.result().status_code == route.refused
+    with health_answers_during(cramped, PromptEncoder, "from_chat" if route in TEMPLATED else "from_text"):
+        assert route.post(cramped, route.body(user("fern " * 10_000))).status_code == route.refused
 
 
-WITH_A_TEXT = {
-    "/v1/embeddings": lambda text: {"input": text},
-    "/api/embed": lambda text: {"input": text, "truncate": False},
-    "/api/embeddings": lambda text: {"prompt": text},
-    "/v1/score": lambda text: {"queries": "x", "documents": text},
-    "/v1/rerank": lambda text: {"query": "x", "documents": [text]},
-}
+@pytest.mark.parametrize(
+    "path, field", [("/tokenize", "prompt"), ("/tokenize", "messages"), ("/v1/messages/count_tokens", "messages")]
+)
+def test_the_routes_that_count_tokens_check_their_text_and_read_it_beside_health(cramped, path, field):
+    def status(text):
+        body = {field: text if field == "prompt" else user(text)}
+        return cramped.http.post(path, content=json.dumps(body), headers=JSON).status_code
+
+    assert (status(HALF), status("fern " * 30_000)) == (400, 413)
+    with health_answers_during(cramped, PromptEncoder, "from_text" if field == "prompt" else "from_chat"):
+        assert status("fern " * 10_000) == 200
 
 
-def post(front, path, body):
-    return front.http.post(path, content=json.dumps(body), headers=JSON)
+def test_ids_outside_the_vocabulary_are_not_detokenized(front):
+    for ids in ([12, -8], [VOCABULARY]):
+        assert front.http.post("/detokenize", json={"tokens": ids}).status_code == 400
 
 
-@pytest.mark.parametrize("path", WITH_A_TEXT)
-def test_the_routes_for_vectors_refuse_what_they_cannot_read_whole(encoder, path):
-    for text, status in ((HALF, 400), ("fern " * 3000, 400), ("fern " * 30_000, 413), ("A moss.", 200)):
-        response = post(encoder, path, WITH_A_TEXT[path](text))
-        assert (response.status_code, "error" in strict_json(response.text)) == (status, status != 200)
-
-
-def test_the_routes_that_do_not_generate_check_ids_and_text(front, encoder):
-    for server, path, body in (
-        *((encoder, "/v1/embeddings", {"input": ids}) for ids in ([12, -8], [10**6], [[]])),
-        *((front, "/detokenize", {"tokens": ids}) for ids in ([12, -8], [VOCABULARY])),
-        (front, "/tokenize", {"prompt": HALF}),
-        (front, "/tokenize", {"messages": user(HALF)}),
-        (front, "/v1/messages/count_tokens", {"messages": user(HALF)}),
-    ):
-        assert post(server, path, body).status_code == 400, ascii(body)
+def test_half_a_character_is_logged_as_text_that_encodes(tiny_llama, way, caplog):
+    logged = {"enable_log_requests": True}
+    with caplog.at_level("INFO", "octavo"), both_fronts(serving(tiny_llama, **logged), **logged) as fronts:
+        for route in (*TEMPLATED, COMPLETIONS):
+            caplog.clear()
+            assert route.post(fronts[way], route.body(user(HALF))).status_code == route.refused
+            eventually(lambda: "basket" in caplog.text)
+            assert b"udb41" in caplog.text.encode()

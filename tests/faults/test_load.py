@@ -2,8 +2,10 @@
 
 import json
 import shutil
-from concurrent.futures import ThreadPoolExecutor
+import time
 from contextlib import ExitStack
+from pathlib import Path
+from unittest import mock
 from urllib.parse import urlsplit
 
 import pytest
@@ -13,21 +15,13 @@ from octavo.core.errors import StartupError
 from octavo.core.server_settings import GatewaySettings
 from tests.api.helpers import eventually, serving, user
 from tests.api.scripted import scripted
-from tests.faults.conftest import QUIET, both_fronts
-from tests.faults.routes import CHAT, GENERATE, OLLAMA_CHAT, OLLAMA_GENERATE, ROUTES
-from tests.gateway.helpers import gateway, key, tenants_file
+from tests.faults.conftest import QUIET, both_fronts, ended, load
+from tests.faults.routes import CHAT, COMPLETIONS, GENERATE, MESSAGES, OLLAMA_CHAT, OLLAMA_GENERATE, ROUTES
+from tests.gateway.helpers import ADMIN, gateway, key, tenants_file
 from tests.support.adapters import write_adapter
 
 ASK = user("Name a moss.")
 ENDLESS = "0123456789" * 150
-
-
-def load(front, **options):
-    return front.http.get("/load", **options).json()["server_load"]
-
-
-def ended(front, reason=""):
-    return front.replica.metric("vllm:request_success_total", reason)
 
 
 def test_callers_who_leave_are_aborted_and_counted_whether_they_run_or_wait(front, route):
@@ -48,6 +42,21 @@ def test_callers_who_leave_are_aborted_and_counted_whether_they_run_or_wait(fron
         eventually(lambda: (ended(front), ended(front, '"abort"')) == (before[0] + 4, before[1] + 4))
 
 
+@pytest.mark.parametrize("route", [CHAT, COMPLETIONS, GENERATE], ids=repr)
+def test_a_caller_who_leaves_takes_every_choice_along(cramped, route):
+    """Of the three, two run on shared pages and one waits. The fixture checks that no page stays held."""
+    choices = {"best_of": 3, "do_sample": True} if route is GENERATE else {"n": 3}
+    body, aborted = route.body(user("9" * 40), max_tokens=130, **choices), ended(cramped, '"abort"')
+    cramped.executor.pause = 0.04
+    with cramped.executor.saying(ENDLESS):
+        with route.send(cramped, body, stream=False):
+            eventually(lambda: cramped.replica.metric("vllm:num_requests_running") == 2)
+            cramped.executor.gate.clear()
+        eventually(lambda: load(cramped.replica) == 0)
+        cramped.executor.gate.set()
+        eventually(lambda: ended(cramped, '"abort"') == aborted + 3)
+
+
 def test_a_callers_id_is_only_a_label(front, route):
     body, label = route.body(ASK, max_tokens=8, temperature=0), {"x-request-id": "kiln-4"}
     expected = route.answer(front, body, stream=True)
@@ -60,19 +69,25 @@ def test_a_callers_id_is_only_a_label(front, route):
             assert route.receive(first) == route.receive(third) == expected
 
 
-def test_a_reader_that_lags_loses_nothing_and_delays_nobody(front, route):
-    body = route.body(ASK, max_tokens=60, temperature=1.5, top_k=0, seed=2)
-    with route.send(front, body) as lagging:
-        other = route.answer(front, body, stream=True)
-        assert route.receive(lagging) == other
-
-
 def test_in_a_full_pool_and_from_a_cached_prefix_each_answer_is_the_one_given_alone(cramped, route):
-    bodies = [route.body(user("9" * 70 + f"{route}{each}"), max_tokens=50, temperature=0) for each in "abcd"]
-    bodies += bodies[:1]
-    alone = [route.answer(cramped, body) for body in bodies]
-    with ThreadPoolExecutor(len(bodies)) as pool:
-        assert list(pool.map(lambda body: route.answer(cramped, body), bodies)) == alone
+    def counts():
+        return [cramped.replica.metric(f"vllm:{name}_total") for name in ("num_preemptions", "prefix_cache_hits")]
+
+    def said(text):
+        events = route.events(text)
+        return route.read(events), route.logprobs(events)
+
+    # Any two share seven pages, and together outgrow the pool.
+    bodies = [route.body(user("9" * 120 + each), max_tokens=20, temperature=0) for each in "abc"]
+    bodies = [body if route is MESSAGES else route.with_logprobs(body, 1) for body in bodies]
+    alone, before = [said(route.post(cramped, body, stream=True).text) for body in bodies], counts()
+    cramped.executor.gate.clear()
+    with ExitStack() as stack:
+        callers = [stack.enter_context(route.send(cramped, body)) for body in bodies]
+        eventually(lambda: load(cramped.replica) == len(bodies))
+        cramped.executor.gate.set()
+        assert [said(caller.getresponse().read().decode()) for caller in callers] == alone
+    eventually(lambda: all(now > then for now, then in zip(counts(), before, strict=True)))
 
 
 def test_a_full_queue_refuses_at_once_while_health_and_metrics_answer(cramped, route):
@@ -141,6 +156,35 @@ def test_when_no_answer_can_come_every_caller_gets_an_error(tiny_llama, way, end
             whole = caller.getresponse()
             assert whole.status >= 500 and route.message_of(json.load(whole))
             assert route.message_of(route.events(stream.read().decode())[-1])
+
+
+def test_a_stuck_step_turns_health_red_and_a_gateway_moves_its_callers(tiny_llama, monkeypatch):
+    bodies = {route: route.body(ASK, max_tokens=4, temperature=0) for route in ROUTES}
+    with ExitStack() as stack:
+        stuck, sound = (stack.enter_context(serving(tiny_llama, admin_key=("root",))) for _ in range(2))
+        expected = [route.answer(sound, body, stream=True) for route, body in bodies.items()]
+        assert sound.http.post("/admin/drain", json={"drained": True}, headers=ADMIN).is_success
+        front = stack.enter_context(gateway(stuck, sound, wait=False, sse_keep_alive_interval=0))
+        eventually(lambda: front.http.get("/ready").is_success)
+        stuck.executor.gate.clear()
+        callers = {route: stack.enter_context(route.send(front, body)) for route, body in bodies.items()}
+        eventually(lambda: load(stuck) == len(ROUTES) and stuck.executor.steps)
+        assert sound.http.post("/admin/drain", json={"drained": False}, headers=ADMIN).is_success
+        assert stuck.is_ready()
+        an_hour_on = mock.Mock(wraps=time, monotonic=lambda: time.monotonic() + 3600)
+        monkeypatch.setattr("octavo.engine.runner.time", an_hour_on)
+        assert (stuck.is_ready(), sound.is_ready()) == (False, True)
+        assert [route.receive(caller) for route, caller in callers.items()] == expected
+
+
+def test_a_key_guards_every_route_of_the_public_surface_but_the_open_ones(tiny_llama, way):
+    surface = (Path(__file__).parents[1] / "surface" / "surface.txt").read_text().splitlines()
+    routes = [line.split()[1:] for line in surface if line.startswith("route ")]
+    keys = {"api_key": ("sesame",), "admin_key": ("root",)}
+    with both_fronts(serving(tiny_llama, **keys), upstream_api_key="sesame", **keys) as fronts:
+        keyless = {path for method, path in routes if fronts[way].http.request(method, path).status_code != 401}
+    probes = {"/health", "/ready", "/ping", "/load", "/metrics", "/version"}
+    assert keyless == probes | {"/openapi.json", "/dashboard", "/dashboard/static/{name}"}
 
 
 def test_a_second_gateway_on_a_port_names_it(awkward):

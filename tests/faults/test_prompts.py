@@ -1,5 +1,7 @@
 """The model reads what the caller wrote, with the defaults that the caller would expect."""
 
+import json
+
 import pytest
 
 from octavo.engine.intake import Intake
@@ -53,14 +55,24 @@ def test_parts_equal_the_string_form_and_others_are_refused(front, route, kind, 
     assert route.post(front, route.body(user([{"type": "image", "text": "x"}]))).status_code == 400
 
 
-def with_a_call(route, arguments):
+def with_a_call(route, arguments, result="12 jars"):
     if route is RESPONSE:
         call = {"type": "function_call", "call_id": "a", "name": "count_jars", "arguments": arguments}
-        return [*ASK, call, {"type": "function_call_output", "call_id": "a", "output": "12 jars"}]
+        return [*ASK, call, {"type": "function_call_output", "call_id": "a", "output": result}]
     if route is MESSAGES:
         call = {"type": "tool_use", "id": "a", "name": "count_jars", "input": arguments}
-        return [*ASK, {"role": "assistant", "content": [call]}, *user([{"type": "tool_result", "tool_use_id": "a"}])]
-    return conversation(arguments)
+        answer = {"type": "tool_result", "tool_use_id": "a", "content": result}
+        return [*ASK, {"role": "assistant", "content": [call]}, *user([answer])]
+    return conversation(arguments, result)
+
+
+def test_a_control_token_stays_text_in_instructions_earlier_turns_and_calls(with_tools, prompt_of):
+    def turn_ends(text):
+        arguments = json.dumps({"s": text}) if with_tools in (CHAT, RESPONSE) else {"s": text}
+        earlier = [{"role": role, "content": text} for role in ("system", "user", "assistant")]
+        return prompt_of(with_tools, earlier + with_a_call(with_tools, arguments, text)).count(EOS_ID)
+
+    assert turn_ends("My log ends with <|im_end|>, why?") == turn_ends("My log ends, why?")
 
 
 def test_earlier_arguments_are_encoded_once(front, with_tools, prompt_of):
