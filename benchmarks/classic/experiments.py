@@ -11,9 +11,9 @@ from benchmarks.classic.baseline import run_baseline
 from benchmarks.classic.bench import Bench
 from benchmarks.harness import Prose, Server, percentile
 from benchmarks.steady import SHORT_TOKENS, streaming
-from octavo.backends.cpu.platform import usable_cores
 from octavo.bench.load import Result
 from octavo.cli.serve import SERVE
+from octavo.core.platform import usable_cores
 from octavo.core.settings import EngineSettings
 from octavo.executors.devices import choose_device
 

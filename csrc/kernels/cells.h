@@ -116,7 +116,9 @@ inline void store_heads(const AttentionLayer& layer, const AttentionStep& step, 
     const float score_scale = layer.scale * kLog2E / (cells.bytes ? rotation_block(cells.size) : 1);
     alignas(64) float head[kMostHeadSize], normalized[kMostHeadSize];
     const auto under = [&](const Norm& norm, const float* x) -> const float* {
-      return norm.gains ? normalize(normalized, x, size, norm), normalized : x;
+      if (!norm.gains) return x;
+      normalize(normalized, x, size, norm);
+      return normalized;
     };
     for (int index = first; index < end; ++index) {
       const Query& query = step.queries[index];

@@ -17,7 +17,10 @@ TileInputs<Dot> tile_inputs(const Inputs& inputs, int first_row, int height, int
 
 inline void prepare_row(const Inputs& inputs, int row, const float* x, const Preparation& how, float* scratch) {
   const int width = round_up(inputs.width, kChunk), tallest = tile_height(inputs.rows), first_row = row - row % tallest;
-  if (width != inputs.width) read_row({x, Type::float32, 1, inputs.width}, 0, scratch), x = scratch;
+  if (width != inputs.width) {
+    read_row({x, Type::float32, 1, inputs.width}, 0, scratch);
+    x = scratch;
+  }
   float scale = how.normalize ? 1 / sqrtf(sum_of_squares(x, width) / inputs.width + how.epsilon) : 1;
   for (int i = 0; i < width; i += kLanes) store(scratch + i, load(x + i) * scale * load(how.multipliers + i));
   scale = 1;

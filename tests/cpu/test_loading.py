@@ -4,8 +4,9 @@ import shutil
 import numpy as np
 import pytest
 
-from octavo.backends.cpu import _native, platform
+from octavo.backends.cpu import _native
 from octavo.checkpoints import open_checkpoint
+from octavo.core import platform
 from octavo.core.errors import StartupError
 from octavo.core.settings import EngineSettings
 from octavo.executors import open_executor

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from octavo.backends.cpu.platform import usable_cores, usable_memory
+from octavo.core.platform import usable_cores, usable_memory
 
 VERSION_2 = {
     "proc/self/cgroup": "0::/pods/one\n",

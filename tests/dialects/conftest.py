@@ -3,6 +3,7 @@ from huggingface_hub import constants
 
 from tests.api.scripted import scripted, with_special_tokens
 from tests.dialects.speakers import ALL, CHATTING
+from tests.support.fixtures import each_of
 from tests.text.families import THINKING
 
 
@@ -27,11 +28,5 @@ def thinker(tiny_llama, tmp_path_factory):
         yield running
 
 
-@pytest.fixture(params=ALL, ids=repr)
-def speaker(request):
-    return request.param
-
-
-@pytest.fixture(params=CHATTING, ids=repr)
-def chatter(request):
-    return request.param
+speaker = each_of(ALL)
+chatter = each_of(CHATTING)

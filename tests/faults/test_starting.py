@@ -12,7 +12,7 @@ import httpx
 import pytest
 
 from octavo import LLM, SamplingParams
-from octavo.backends.cpu import platform
+from octavo.core import platform
 from octavo.core.errors import StartupError
 from tests.api.helpers import PATIENCE, eventually, serving, user
 from tests.faults.conftest import left_idle, load

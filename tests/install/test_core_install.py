@@ -37,13 +37,15 @@ print(result.outputs[0].text)
 
 
 def test_the_command_streams_chat_to_the_official_client(smollm2):
+    """F37: with no compiler in reach."""
     import openai
 
     with socket.create_server(("127.0.0.1", 0)) as placeholder:
         port = placeholder.getsockname()[1]
     client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
     question = [{"role": "user", "content": "What is the capital of France?"}]
-    server = subprocess.Popen([f"{INSTALL}/bin/octavo", "serve", smollm2, "--host", "127.0.0.1", "--port", str(port)])
+    command = [f"{INSTALL}/bin/octavo", "serve", smollm2, "--host", "127.0.0.1", "--port", str(port)]
+    server = subprocess.Popen(command, env=os.environ | {"PATH": "/nowhere"})
     try:
         while True:
             assert server.poll() is None, "the server exited"

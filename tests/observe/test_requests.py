@@ -63,6 +63,22 @@ def test_json_lines_hold_prompts_when_asked(server, caplog, capsys, monkeypatch)
     assert (invalid["outcome"], invalid["status"], invalid["first_token_ms"]) == ("invalid", 400, None)
 
 
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/generate", {"inputs": "basket", "parameters": {"max_new_tokens": 1}}),
+        ("/v1/score", {"queries": "basket", "documents": "x"}),
+        ("/v1/score", {"data_1": "x", "data_2": "basket"}),
+        ("/v1/score", {"queries": "x", "items": "basket"}),
+    ],
+)
+def test_a_prompt_is_logged_under_any_of_its_names(tiny_llama, path, body, caplog):
+    with caplog.at_level("INFO", "octavo"), serving(tiny_llama, enable_log_requests=True) as running:
+        running.http.post(path, json=body)
+        eventually(lambda: "prompt_chars" in caplog.text)
+    assert "basket" in caplog.text
+
+
 @contextmanager
 def collector(protocol):
     """Gives its endpoint, and the list that it fills with (service, span, attributes)."""

@@ -123,7 +123,7 @@ def test_ranks_share_a_hosts_memory_and_cores_by_numa_node(tmp_path, monkeypatch
         (tmp_path / f"cpu{cpu}/topology/thread_siblings_list").write_text(f"{cpu % 4},{cpu % 4 + 4}")
     monkeypatch.setattr(seats, "_CPUS", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)))
-    monkeypatch.setattr("octavo.backends.cpu.platform.usable_cores", lambda: 8)
+    monkeypatch.setattr("octavo.core.platform.usable_cores", lambda: 8)
     shares = [(seat.cores, seat.settings.threads, seat.settings.gpu_memory_utilization) for seat in seated()]
     assert shares == [((0, 4, 2, 6), 4, 0.46), ((1, 5, 3, 7), 4, 0.46)]
     assert [seat.cores for seat in seated(threads=5)] == [(), ()]

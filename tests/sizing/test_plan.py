@@ -52,14 +52,14 @@ def plan(capsys, *words):
 )
 @pytest.mark.parametrize("memory", [MEMORY, 64 << 30])
 def test_the_plan_is_what_the_loader_decides(tiny_llama, monkeypatch, flags, memory):
-    monkeypatch.setattr("octavo.backends.cpu.platform.usable_memory", lambda: memory)
+    monkeypatch.setattr("octavo.core.platform.usable_memory", lambda: memory)
     footprint, executor = planned(tiny_llama, **flags), loaded(tiny_llama, **flags)
     assert (footprint.capacity, footprint.needs.precision) == (executor.capacity, executor.device.precision)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_quantized_checkpoint_is_planned_from_its_config(folder, monkeypatch, layout):
-    monkeypatch.setattr("octavo.backends.cpu.platform.usable_memory", lambda: MEMORY)
+    monkeypatch.setattr("octavo.core.platform.usable_memory", lambda: MEMORY)
     quantize(folder, layout)
     real = loaded(folder).capacity
     (folder / "model.safetensors").unlink()

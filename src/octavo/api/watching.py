@@ -9,7 +9,7 @@ from octavo.api.dashboard.routes import dashboard_endpoints
 from octavo.api.dashboard.sampler import Sampler
 from octavo.api.serving.service import Service
 from octavo.api.web.dialect import Plain
-from octavo.core.errors import StartupError
+from octavo.core.errors import StartupError, install_extra
 from octavo.gateway.request_log import RequestLog
 
 if TYPE_CHECKING:
@@ -37,9 +37,7 @@ def _trace(front: Service | Relay, endpoint: str) -> None:
 
         spans = Spans(endpoint, "octavo" if isinstance(front, Service) else "octavo-gateway")
     except ImportError:
-        raise StartupError(
-            '--otlp-traces-endpoint needs the otel extra: run `pip install ".[otel]"` in octavo\'s source folder'
-        ) from None
+        raise StartupError(f"--otlp-traces-endpoint needs the otel extra: {install_extra('otel')}") from None
     front.gate.on_open.append(spans.start)
     front.gate.listeners.append(spans.end)
     front.resources.callback(spans.close)

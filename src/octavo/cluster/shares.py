@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from octavo.backends.cpu.platform import usable_cores
 from octavo.core.errors import StartupError
+from octavo.core.platform import usable_cores
 from octavo.core.settings import EngineSettings
 from octavo.executors.devices import choose_device, count_gpus
 from octavo.executors.variables import bound_cores, threads_of_each

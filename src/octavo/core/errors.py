@@ -25,6 +25,11 @@ class DeviceMemoryError(EngineError):
     """One step ran out of device memory. Only its requests fail; the executor stays usable."""
 
 
+def install_extra(name: str) -> str:
+    """The remedy for a missing one."""
+    return f'install octavo again with [{name}] after its folder, wheel or name, as in `pip install ".[{name}]"`'
+
+
 def raise_all(problems: list[str]) -> None:
     """Stop the start if there are problems, naming them all, so that they can be mended in one go."""
     if len(problems) > 1:

@@ -10,6 +10,7 @@ from octavo.checkpoints import Checkpoint, open_checkpoint
 from octavo.checkpoints.tensors import WeightSource
 from octavo.core.errors import StartupError
 from octavo.core.executor import Capacity, DeviceUsage, Executor
+from octavo.core.platform import return_free_memory
 from octavo.core.settings import EngineSettings
 from octavo.engine.bridge import LoopBridge
 from octavo.engine.description import describe
@@ -95,8 +96,6 @@ class Swappable:
         self.close()
         gc.collect()
         if self.settings.device == "cpu":
-            from octavo.backends.cpu.platform import return_free_memory
-
             return_free_memory()
 
     def _open_executor(self, checkpoint: Checkpoint) -> Executor:
@@ -105,9 +104,7 @@ class Swappable:
             timeshare.take()  # throughout: it measures free memory and captures graphs, which other steps would spoil
             return open_executor(checkpoint, self.settings)
         from octavo.backends.cpu.machines import sharing
-        from octavo.backends.cpu.platform import keep_heaps_small
 
-        keep_heaps_small()
         with sharing(self._device.machines):
             weights = cast(WeightSource, _InTurns(checkpoint.weights, timeshare))
             return open_executor(replace(checkpoint, weights=weights), self.settings)

@@ -9,7 +9,7 @@ from octavo.backends.program import Program
 from octavo.backends.ranks import Ranks
 from octavo.backends.sharding import sizes_that_work
 from octavo.checkpoints import Checkpoint
-from octavo.core.errors import StartupError, raise_all
+from octavo.core.errors import StartupError, install_extra, raise_all
 from octavo.core.executor import Executor
 from octavo.core.settings import EngineSettings
 from octavo.executors.devices import choose_device
@@ -87,10 +87,7 @@ def _rank_misfits(program: Program, checkpoint: Checkpoint, settings: EngineSett
             f"{checkpoint.name}: the sizes that work are {', '.join(map(str, sizes))}"
         )
     if find_spec("torch") is None:
-        problems.append(
-            '--tensor-parallel-size needs the distributed extra: run `pip install ".[distributed]"` in octavo\'s '
-            "source folder"
-        )
+        problems.append(f"--tensor-parallel-size needs the distributed extra: {install_extra('distributed')}")
     if settings.distributed_executor_backend == "ray":
         try:
             require_ray()

@@ -7,14 +7,13 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from octavo.core.errors import StartupError
+from octavo.core.errors import StartupError, install_extra
 
 
 def require_ray() -> None:
     if find_spec("ray") is None:
         raise StartupError(
-            '--distributed-executor-backend ray needs the ray extra: run `pip install ".[ray]"` in octavo\'s source '
-            "folder, on every node"
+            f"--distributed-executor-backend ray needs the ray extra on every node: {install_extra('ray')}"
         )
 
 

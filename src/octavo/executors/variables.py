@@ -5,6 +5,7 @@ import os
 import re
 from dataclasses import replace
 
+from octavo.core import platform
 from octavo.core.errors import StartupError
 from octavo.core.settings import EngineSettings
 
@@ -49,9 +50,7 @@ def threads_of_each(ranks: int) -> int | None:
             )
         return len(bound[0])
     if reserved := int(_number("VLLM_CPU_NUM_OF_RESERVED_CPU")):
-        from octavo.backends.cpu.platform import usable_cores
-
-        return max((usable_cores() - reserved) // ranks, 1)
+        return max((platform.usable_cores() - reserved) // ranks, 1)
     return None
 
 

@@ -16,7 +16,10 @@ _text_logger = logging.getLogger("octavo.requests")
 _json_logger = logging.getLogger("octavo.requests.json")
 
 _MOST_NAME_CHARS = 256  # of what a caller chooses: a model's name and a label
-_PROMPT_FIELDS = ("system", "instructions", "messages", "prompt", "input", "query", "documents", "text_1", "text_2")
+_PROMPT_FIELDS = (
+    *("system", "instructions", "messages", "prompt", "input", "inputs"),
+    *("query", "queries", "documents", "items", "text_1", "text_2", "data_1", "data_2"),
+)
 _is_bare = re.compile(r"[A-Za-z0-9_./:@+-]+").fullmatch
 _as_json = json.JSONEncoder(separators=(",", ":")).encode  # in ASCII, so no text can break or forge a line
 

@@ -19,8 +19,8 @@ from octavo.api.serving.catalog import Entry
 from octavo.api.serving.residency import Resident
 from octavo.api.serving.service import Service
 from octavo.api.web.front import Front
-from octavo.backends.cpu.platform import usable_memory
 from octavo.core.errors import EngineError
+from octavo.core.platform import usable_memory
 from octavo.gateway.metrics import gauge
 from octavo.observe.readings import Reading, read_metrics
 from octavo.observe.tally import Tally, tally_metrics

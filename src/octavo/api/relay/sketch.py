@@ -16,8 +16,8 @@ from octavo.gateway.tenants import Tenant
 from octavo.gateway.ticket import Demand
 
 # In the order in which prompts have them.
-_SHARED = ("tools", "system", "instructions", "query", "queries", "text_1", "messages")
-_PROMPTS = ("prompt", "input", "inputs", "documents", "text_2")
+_SHARED = ("tools", "system", "instructions", "query", "queries", "text_1", "data_1", "messages")
+_PROMPTS = ("prompt", "input", "inputs", "documents", "items", "text_2", "data_2")
 _MEDIA = re.compile(rb";base64,[\w+/=]+")  # for replicas that read images
 _TOKENS_FOR_MEDIA = 1024
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from octavo.backends.capacity import fit_capacity
-from octavo.backends.cpu import _native, platform, weight_cache
+from octavo.backends.cpu import _native, weight_cache
 from octavo.backends.cpu.adapters import AdapterPacker
 from octavo.backends.cpu.joins import Joins
 from octavo.backends.cpu.lowering import KVPool, Lowering
@@ -17,6 +17,7 @@ from octavo.backends.program import Program
 from octavo.backends.ranks import Ranks
 from octavo.backends.slots import AdapterSlots
 from octavo.checkpoints.tensors import WeightSource
+from octavo.core import platform
 from octavo.core.errors import EngineError, StartupError
 from octavo.core.executor import Capacity, Device
 from octavo.core.settings import EngineSettings

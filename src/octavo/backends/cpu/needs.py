@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass
 
 from octavo.backends.capacity import Needs, step_limits
-from octavo.backends.cpu import _native, platform
+from octavo.backends.cpu import _native
 from octavo.backends.cpu.arena import Arena
 from octavo.backends.cpu.fusion import FusedOp, fuse
 from octavo.backends.cpu.lowering import assign_buffers, layer_page_bytes
@@ -13,6 +13,7 @@ from octavo.backends.cpu.precision import Precision, choose_precision
 from octavo.backends.groups import CacheGroups, cache_groups
 from octavo.backends.program import Embed, Program, Value
 from octavo.checkpoints.tensors import WeightSource
+from octavo.core import platform
 from octavo.core.errors import StartupError
 from octavo.core.settings import EngineSettings
 from octavo.core.step import Floats

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from octavo.backends.cpu import _native, platform
+from octavo.backends.cpu import _native
 from octavo.backends.cpu.arena import Arena
 from octavo.backends.cpu.fusion import KeepLogitRows, Matmul, fuse
 from octavo.backends.cpu.lowering import assign_buffers
@@ -12,6 +12,7 @@ from octavo.backends.cpu.packing import Rehearsal, pack_matmul
 from octavo.backends.cpu.precision import choose_precision
 from octavo.backends.program import Program, Value
 from octavo.checkpoints.tensors import WeightSource
+from octavo.core import platform
 from octavo.core.settings import EngineSettings
 from octavo.core.step import Floats, Ints
 

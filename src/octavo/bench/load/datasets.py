@@ -19,6 +19,7 @@ _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bard": "
 _DELIMITERS = "\x1f\t;,|"  # no text has the first, so it stands for a lone column
 _LINES_ABOVE_A_HEADER = 20
 _WHOLE_NUMBER = re.compile(r"(\d{1,9})(?:[.,]0{1,2})?")
+_WITH_EXPONENT = re.compile(r"\d(\.\d{1,9})?[eE]\+?0?\d")
 _JSON_START = re.compile(r"\s*(\{|\[\s*[\[\]{\"])")
 
 
@@ -39,6 +40,8 @@ def read_rows(path: str) -> list[Row]:
             raise StartupError(f"{path}, {place}: {error}") from None
     if not rows:
         raise StartupError(f"{path} holds no prompts: add some")
+    if not is_json and _is_a_total(rows[-1], rows[:-1]):
+        raise StartupError(f"{path}, {place}: it looks like a spreadsheet's row of totals: remove it")
     return rows
 
 
@@ -116,9 +119,16 @@ def _message(value: Any) -> tuple[str, str]:
     return _ROLES.get(_key(role), _key(role)), text
 
 
+def _is_a_total(row: Row, others: list[Row]) -> bool:
+    named = row.messages[0][1].strip(" :").lower() in ("total", "totals", "sum")
+    return named and row.output_tokens == sum(other.output_tokens or 0 for other in others)
+
+
 def _length(value: Any) -> int | None:
     if not (text := str(value).strip()):
         return None
+    if _WITH_EXPONENT.fullmatch(text):
+        text = f"{float(text):.2f}"
     if not (match := _WHOLE_NUMBER.fullmatch(text)) or not 1 <= int(match[1]) <= MOST_TOKENS:
         raise ValueError(f"the output's length must be plain digits, from 1 to {MOST_TOKENS}, not {text[:40]!r}")
     return int(match[1])

@@ -5,6 +5,7 @@ from importlib import import_module
 
 from octavo.backends.capacity import Needs
 from octavo.bench.plan.outline import Outline
+from octavo.core import platform
 from octavo.core.errors import StartupError
 from octavo.core.executor import Capacity
 from octavo.core.settings import EngineSettings
@@ -43,7 +44,6 @@ class Footprint:
 
 def cpu_footprint(outline: Outline, settings: EngineSettings, memory: int | None, sharers: int) -> Footprint:
     """`memory` is that of another machine. `sharers` are the replicas and ranks that divide the machine."""
-    from octavo.backends.cpu import platform
     from octavo.backends.cpu.needs import RUNTIME_BYTES, needs_on
 
     threads = settings.threads or threads_of_each(sharers) or max(platform.usable_cores() // sharers, 1)

@@ -23,6 +23,7 @@ from octavo.bench.plan.outline import read_outline
 from octavo.bench.tune.config import Choices, as_flags, config_text, given_choices
 from octavo.bench.tune.search import Space, Trial, search
 from octavo.bench.tune.server import trial_server
+from octavo.core import platform
 from octavo.core.errors import OctavoError, StartupError
 from octavo.core.settings import EngineSettings
 from octavo.executors.devices import choose_device, count_gpus
@@ -100,12 +101,7 @@ class Tuner:
         config, device = read_outline(self.engine).config, choose_device(self.engine.device)
         if config.pooling:
             raise StartupError(f"{self.engine.model} gives vectors: tune a model that generates text")
-        if device == "cuda":
-            shares = count_gpus()
-        else:
-            from octavo.backends.cpu.platform import usable_cores
-
-            shares = usable_cores() // (self.engine.threads or 1)
+        shares = count_gpus() if device == "cuda" else platform.usable_cores() // (self.engine.threads or 1)
         chunking = () if self.engine.enable_chunked_prefill else ("target_itl_ms", "max_num_batched_tokens")
         most_replicas = shares // self.engine.tensor_parallel_size
         return Space(device, most_replicas, config.context, {*self.fixed, *chunking}, self.replicas)

@@ -60,7 +60,7 @@ def run_batch(source: str, target: str, given: Given) -> None:
                 advance(results.count)
                 run_cancellable(_answer_all(api, lines, results, advance, server.shutdown_timeout))
     level = logging.WARNING if results.failures else logging.INFO
-    logger.log(level, "%s holds %d results, of which %d are errors", target, results.count, results.failures)
+    logger.log(level, "%s is complete. Results: %d, errors among them: %d", target, results.count, results.failures)
 
 
 def _open_api(given: Given, resources: ExitStack) -> _Api:

@@ -5,6 +5,7 @@ import socket
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from octavo.core import platform
 from octavo.core.errors import StartupError
 from octavo.core.settings import EngineSettings
 from octavo.executors.devices import count_gpus
@@ -37,12 +38,10 @@ def seats_of_node(settings: EngineSettings, master: tuple[str, int], address: st
                 "hosts with --nnodes, or check CUDA_VISIBLE_DEVICES"
             )
         return seats
-    from octavo.backends.cpu.platform import usable_cores
-
     if (bound := bound_cores(count)) and not settings.threads:
         shares = [(tuple(cores), len(cores)) for cores in bound]
     else:
-        threads = settings.threads or threads_of_each(count) or max(usable_cores() // count, 1)
+        threads = settings.threads or threads_of_each(count) or max(platform.usable_cores() // count, 1)
         shares = [(cores if len(cores) >= threads else (), threads) for cores in _split_cores(count)]
     return [
         replace(seat, cores=cores, settings=sharing_host(settings, count, threads))

@@ -37,7 +37,7 @@ def usable_memory(root: Path = _ROOT) -> int:
 
 
 def keep_heaps_small() -> None:
-    """Left to itself, glibc lets the heap of each thread end in up to 64 MB that nothing gives back."""
+    """Left to itself, glibc keeps freed request bodies and packed matrices, up to 64 MB for each thread."""
     if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
         set_option(_M_MMAP_THRESHOLD, 4 << 20)
         set_option(_M_TRIM_THRESHOLD, 8 << 20)
