@@ -2,6 +2,7 @@
 
 import json
 import socket
+import time
 from contextlib import ExitStack, contextmanager
 
 import aiohttp
@@ -124,3 +125,11 @@ def test_an_idle_socket_is_closed(server, sent):
     with gateway(server, http_timeout_keep_alive=1, slow_client_timeout=1.0) as front, connect(front) as link:
         link.sendall(sent)
         assert link.makefile("rb").read().startswith(b"HTTP/1.1 200") == sent.endswith(b"\n")
+
+
+def test_an_idle_socket_outlasts_a_client_with_the_same_limit(server):
+    with gateway(server, http_timeout_keep_alive=1) as front, connect(front) as link:
+        sent = time.monotonic()
+        link.sendall(b"GET /health HTTP/1.1\r\nhost: x\r\n\r\n")
+        link.makefile("rb").read()
+        assert time.monotonic() - sent > 1.5

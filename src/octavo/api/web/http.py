@@ -19,6 +19,8 @@ from octavo.core.server_settings import FrontSettings
 MAX_HEAD_BYTES = 64 << 10
 
 _SECONDS_FOR_LAST_WRITES = 3
+# OpenAI's client has the same idle limit as this server. Were both to end together, a request could cross the close.
+_IDLE_GRACE_SECONDS = 1
 
 
 class _Connection(HttpToolsProtocol):
@@ -119,7 +121,7 @@ class HttpServer(uvicorn.Server):
             proxy_headers=False,
             server_header=False,
             date_header=False,
-            timeout_keep_alive=settings.http_timeout_keep_alive,
+            timeout_keep_alive=settings.http_timeout_keep_alive + _IDLE_GRACE_SECONDS,
             timeout_graceful_shutdown=_SECONDS_FOR_LAST_WRITES,
         )
         config.load()
