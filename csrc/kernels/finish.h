@@ -60,13 +60,19 @@ void finish_tile(const Matrix& matrix, const Inputs& inputs, int panel, int firs
   if (const float* bias = matrix.bias) change_each([&](F32 x, int, int at) { return x + load(bias + at); });
   if (activation != Activation::none) change_each([&](F32 x, int, int) { return activate(activation, x); });
   if (const float cap = matrix.cap) change_each([&](F32 x, int, int) { return soft_cap(x, cap); });
-  if (residual.data) change_each([&](F32 x, int i, int at) { return x + load(residual[first_row + i] + at); });
-  for (int i = 0; i < height; ++i) {
-    if (count >= kTileWidth) {
+  if (count >= kTileWidth) {
+    if (residual.data) change_each([&](F32 x, int i, int at) { return x + load(residual[first_row + i] + at); });
+    for (int i = 0; i < height; ++i) {
       store(out[first_row + i] + column, y[i][0]);
       store(out[first_row + i] + column + kLanes, y[i][1]);
-    } else {
-      std::memcpy(out[first_row + i] + column, y[i], count * sizeof(float));  // another matrix's outputs may follow
+    }
+    return;
+  }
+  // Another matrix's outputs may follow, which another thread is writing.
+  for (int i = 0; i < height; ++i) {
+    for (int j = 0; j < count; ++j) {
+      const float x = y[i][j / kLanes][j % kLanes];
+      out[first_row + i][column + j] = residual.data ? x + residual[first_row + i][column + j] : x;
     }
   }
 }

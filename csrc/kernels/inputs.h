@@ -42,9 +42,10 @@ inline void prepare_row(const Inputs& inputs, int row, const float* x, const Pre
   } else if (is_rotated(inputs.format)) {
     rotate(scratch, width);
     scale = byte_step<true>(scratch, width);
-    I32 total{};
-    for (int i = 0; Int8Dot::bias && i < width; i += kLanes) total += round_to_int(load(scratch + i) * (1 / scale));
-    inputs.offsets[row] = uint32_t(sum_lanes(U32(total))[0]) * Int8Dot::bias;
+    U32 total{};  // which may wrap, for a row that is not finite
+    for (int i = 0; Int8Dot::bias && i < width; i += kLanes)
+      total += U32(round_to_int(load(scratch + i) * (1 / scale)));
+    inputs.offsets[row] = sum_lanes(total)[0] * Int8Dot::bias;
   }
   inputs.scales[row] = scale;
   with_dot(inputs.format, [&](auto dot) {
