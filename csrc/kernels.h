@@ -17,7 +17,7 @@ constexpr int kChunk = 32;       // inputs that the inner loops take at a time; 
 constexpr int kUnit = 16;        // inputs in the smallest group that shares a scale
 constexpr int kMostGroup = 128;  // and in the largest, whose sums still fit in 32 bits
 constexpr int kMostRows = 256;   // in one task of a matmul
-constexpr int kMostStreams = 4, kStreamedRows = 4;  // see MatmulTask
+constexpr int kMostStreams = 4;  // see MatmulTask
 constexpr int kCellTokens = 16;                     // a cell is one KV head's share of this many tokens
 constexpr int kTileCells = 4;                       // attention takes one softmax step for this many cells ...
 constexpr int kSegmentTiles = 4;  // ... and starts afresh after this many tiles, so that threads can split there
@@ -110,7 +110,7 @@ struct Results {
 
 struct MatmulTask {
   int panel, first_row, end_row;  // `first_row` is a multiple of `tile_height`
-  int panels = 1, stride = 0;  // for up to kStreamedRows rows in a format that is not grouped: several, this far apart
+  int panels = 1, stride = 0;  // for up to `streamed_rows` in a format that is not grouped: several, this far apart
 };
 
 struct AttentionLayer {
@@ -195,6 +195,7 @@ struct Kernels {
   void (*prepare_row)(const Inputs&, int row, const float* x, const Preparation&, float* scratch);
   void (*multiply)(const Matrix&, const Inputs&, const MatmulTask&, const Results&, float* scratch);
   size_t multiply_scratch;
+  int streamed_rows;
 
   int lanes;
   size_t (*thin_bytes)(bool exact, int outputs, int inputs);

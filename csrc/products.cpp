@@ -44,7 +44,7 @@ void Products::run() {
     const int rows = product.inputs.rows, height = kernels.tile_height(rows), tiles = ceil_div(rows, height);
     const int wanted = std::max(ceil_div(tiles, kMostRows / height), kTasksPerThread * machine_.threads() / panels);
     product.block_rows = ceil_div(tiles, std::min(wanted, tiles)) * height;
-    const bool streamed = rows <= kStreamedRows && !is_grouped(product.matrix.format);
+    const bool streamed = rows <= kernels.streamed_rows && !is_grouped(product.matrix.format);
     product.stride = ceil_div(product.panels, streamed ? streams : 1);
     product.first_task = tasks;
     tasks += ceil_div(rows, product.block_rows) * product.stride;

@@ -24,6 +24,7 @@ extern constexpr Kernels kernels{
     .prepare_row = prepare_row,
     .multiply = multiply,
     .multiply_scratch = kMultiplyScratch,
+    .streamed_rows = kStreamedRows,
     .lanes = kLanes,
     .thin_bytes = thin_bytes,
     .lower_row = lower_row,

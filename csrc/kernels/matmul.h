@@ -9,6 +9,8 @@
 namespace octavo::OCTAVO_ISA {
 
 constexpr int kBlockBytes = 2048 * kTileWidth;        // of weights: this block and the next stay in the L2 cache
+constexpr int kBlockParts = 4;
+constexpr int kStreamedRows = kLanes < 16 ? 4 : kTileRows;  // up to which memory is the limit
 constexpr int kSliceBytes = 512, kSliceAhead = 1024;  // longer slices or a longer lead get less from memory
 
 // Asks for memory a line at a time, at a set pace.
@@ -21,20 +23,34 @@ struct Prefetcher {
   }
 };
 
-// Where a reader of chunks begins.
-struct Run {
+// The same for a whole block, whose parts take turns: memory gives more to a core that reads in several places at once.
+struct BlockPrefetcher {
   const std::byte* first;
-  Prefetcher prefetcher;
+  size_t part_bytes;
+  unsigned line;
+  int lines_per_chunk;
+
+  OCTAVO_INLINE void advance() {
+    for (const unsigned end = line + lines_per_chunk; line != end; ++line)
+      prefetch_to_l2(first + line % kBlockParts * part_bytes + line / kBlockParts * 64);
+  }
 };
 
-template <class Dot>
-struct PlainChunks : Run {
+// Where a reader of chunks begins.
+template <class Ahead = Prefetcher>
+struct Run {
+  const std::byte* first;
+  Ahead prefetcher;
+};
+
+template <class Dot, class Ahead = Prefetcher>
+struct PlainChunks : Run<Ahead> {
   static constexpr int length = kChunk, unrolled = 4;
   const typename Dot::Stored* from = nullptr;
 
   OCTAVO_INLINE void open(int chunk) {
-    from = reinterpret_cast<const typename Dot::Stored*>(first) + size_t(chunk) * kChunk * kTileWidth;
-    prefetcher.advance();
+    from = reinterpret_cast<const typename Dot::Stored*>(this->first) + size_t(chunk) * kChunk * kTileWidth;
+    this->prefetcher.advance();
   }
   OCTAVO_INLINE I32 lanes(int step, int vector) const {
     return Dot::load_lanes(from + (2 * step + vector) * kLanes * Dot::depth);
@@ -48,7 +64,7 @@ struct PlainChunks : Run {
 
 // Gives 4-bit weights as the 8-bit ones they stand for. The sums run on two bytes at a time: whatever a negative base
 // borrows from the next byte is paid back, because every result fits.
-struct CodedChunks : Run {
+struct CodedChunks : Run<> {
   static constexpr int length = kChunk, unrolled = 8;
   const std::byte* codes = nullptr;
   U16 steps[2] = {}, bases[2] = {};
@@ -87,7 +103,7 @@ struct BareCodeChunks : CodedChunks {
 };
 
 // Gives e4m3 weights as floats, scaled.
-struct FloatCodeChunks : Run {
+struct FloatCodeChunks : Run<> {
   static constexpr int length = kChunk, unrolled = 4;
   const std::byte *words = nullptr, *codes = nullptr;
 
@@ -128,7 +144,7 @@ void multiply_streams(const Matrix& matrix, const Inputs& inputs, const MatmulTa
     const auto x = tile_inputs<Dot>(inputs, task.first_row, height, first, std::min(slice, chunks - first));
     const std::byte* begin = matrix.panels + task.panel * bytes + chunk_offset(matrix.format, first);
     for (int stream = 0; stream < task.panels; ++stream, begin += task.stride * bytes) {
-      const Run run{begin, {begin + (task.panels == 1 ? kStreamAhead : kSliceAhead), pace}};
+      const Run<> run{begin, {begin + (task.panels == 1 ? kStreamAhead : kSliceAhead), pace}};
       multiply_tile<Dot, Reader>(height, run, x, {sums[stream], first > 0});
     }
   }
@@ -160,19 +176,20 @@ void multiply_with(const Matrix& matrix, const Inputs& inputs, const MatmulTask&
       expand<Dot>(Coded{{begin, {}}}, count, reinterpret_cast<I32*>(expanded));
       weights = reinterpret_cast<const std::byte*>(expanded);
     }
-    const int pace = ceil_div((end - begin) / 64, tiles * count);
-    Prefetcher prefetcher{end, pace};
+    const int part_lines = ceil_div((end - begin) / 64, kBlockParts), lines = part_lines * kBlockParts;
+    const int pace = ceil_div(lines, tiles * count);
+    Run<BlockPrefetcher> run{weights, {end, size_t(part_lines) * 64, 0, pace}};
 
-    for (int row = task.first_row; row < task.end_row; row += tallest, prefetcher.next += pace * count * 64) {
+    for (int row = task.first_row; row < task.end_row; row += tallest, run.prefetcher.line += pace * count) {
       const int height = std::min(tallest, task.end_row - row);
       const TileSums<Dot> sums{all_sums + 2 * (row - task.first_row), first > 0};
       for (int r = row; last && r < row + height; ++r) {
         for (int i = 0; i < panel_outputs(matrix); i += 16)
           prefetch(results.out[r] + task.panel * panel_outputs(matrix) + i);
       }
-      if (prefetcher.next > end + (end - begin)) prefetcher.lines_per_chunk = 0;
-      multiply_tile<Dot, PlainChunks<Dot>>(height, Run{weights, prefetcher},
-                                           tile_inputs<Dot>(inputs, row, height, first, count), sums);
+      if (int(run.prefetcher.line) >= lines) run.prefetcher.lines_per_chunk = 0;
+      multiply_tile<Dot, PlainChunks<Dot, BlockPrefetcher>>(height, run,
+                                                            tile_inputs<Dot>(inputs, row, height, first, count), sums);
       if (last) finish_tile(matrix, inputs, task.panel, row, height, sums.first, results);
     }
   }
