@@ -13,13 +13,13 @@ enum class WeightFormat { float32, bfloat16, int8, int4, grouped4, grouped6, gro
 enum class CacheFormat { float32, bfloat16, int16, int8 };  // see kernels/cells.h
 enum class Activation { none, silu, gelu_tanh, gelu, tanh };
 
-constexpr int kChunk = 32;       // inputs that the inner loops take at a time; widths are padded to it
-constexpr int kUnit = 16;        // inputs in the smallest group that shares a scale
-constexpr int kMostGroup = 128;  // and in the largest, whose sums still fit in 32 bits
-constexpr int kMostRows = 256;   // in one task of a matmul
-constexpr int kMostStreams = 4;  // see MatmulTask
-constexpr int kCellTokens = 16;                     // a cell is one KV head's share of this many tokens
-constexpr int kTileCells = 4;                       // attention takes one softmax step for this many cells ...
+constexpr int kChunk = 32;        // inputs that the inner loops take at a time; widths are padded to it
+constexpr int kUnit = 16;         // inputs in the smallest group that shares a scale
+constexpr int kMostGroup = 128;   // and in the largest, whose sums still fit in 32 bits
+constexpr int kMostRows = 256;    // in one task of a matmul
+constexpr int kMostStreams = 4;   // see MatmulTask
+constexpr int kCellTokens = 16;   // a cell is one KV head's share of this many tokens
+constexpr int kTileCells = 4;     // attention takes one softmax step for this many cells ...
 constexpr int kSegmentTiles = 4;  // ... and starts afresh after this many tiles, so that threads can split there
 constexpr int kTileTokens = kTileCells * kCellTokens;
 constexpr int kMostHeadSize = 512;
@@ -110,7 +110,7 @@ struct Results {
 
 struct MatmulTask {
   int panel, first_row, end_row;  // `first_row` is a multiple of `tile_height`
-  int panels = 1, stride = 0;  // for up to `streamed_rows` in a format that is not grouped: several, this far apart
+  int panels = 1, stride = 0;     // for up to `streamed_rows` in a format that is not grouped: several, this far apart
 };
 
 struct AttentionLayer {

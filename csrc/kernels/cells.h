@@ -108,6 +108,22 @@ void store_value(const Cells& cells, std::byte* cell, int slot, float* value) {
   for (int i = 0; i < cells.size; ++i) to[i * depth] = stored[i];
 }
 
+// Where a token's key and value will go. In a step of decoding each has a cell of its own, long out of the cache.
+template <class Cells>
+OCTAVO_INLINE void prefetch_slot(const Cells& cells, std::byte* cell, int slot) {
+  constexpr int depth = Cells::Dot::depth;
+  prefetch(cells.key_scales(cell)), prefetch(cells.value_logs(cell));
+  for (int i = 0; i < cells.size; i += depth) prefetch(cells.keys(cell) + i * kCellTokens + slot * depth);
+  for (int i = 0; i < cells.size; i += 16) prefetch(cells.values(cell) + (slot / depth * cells.size + i) * depth);
+}
+
+OCTAVO_INLINE void prefetch_heads(const AttentionLayer& layer, const float* qkv, int kv_head) {
+  const int size = layer.head_size, queries = layer.heads / layer.kv_heads * size;
+  const float *key = qkv + (layer.heads + kv_head) * size, *value = key + layer.kv_heads * size;
+  for (int i = 0; i < queries; i += 16) prefetch(qkv + kv_head * queries + i);
+  for (int i = 0; i < size; i += 16) prefetch(key + i), prefetch(value + i);
+}
+
 // Applies norms and rope, puts the queries in the form that `attend` reads, and stores keys and values.
 inline void store_heads(const AttentionLayer& layer, const AttentionStep& step, int first, int end, int kv_head) {
   with_cells(layer.format, layer.head_size, [&](auto cells) {
@@ -124,6 +140,12 @@ inline void store_heads(const AttentionLayer& layer, const AttentionStep& step, 
       const Query& query = step.queries[index];
       const float *qkv = step.qkv[query.row], *turns = step.turns[query.row];
       std::byte* cell = cells.cell(layer, query.cell, kv_head);
+      if (index + 1 < end) {
+        const Query& next = step.queries[index + 1];
+        if (next.cell != query.cell)
+          prefetch_slot(cells, cells.cell(layer, next.cell, kv_head), next.position % kCellTokens);
+        prefetch_heads(layer, step.qkv[next.row], kv_head);
+      }
       for (int member = 0; member < group; ++member) {
         turn_head(under(layer.query_norm, qkv + (kv_head * group + member) * size), size, turns, layer.rotated_pairs,
                   head);

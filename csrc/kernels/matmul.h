@@ -8,10 +8,10 @@
 
 namespace octavo::OCTAVO_ISA {
 
-constexpr int kBlockBytes = 2048 * kTileWidth;        // of weights: this block and the next stay in the L2 cache
+constexpr int kBlockBytes = 2048 * kTileWidth;  // of weights: this block and the next stay in the L2 cache
 constexpr int kBlockParts = 4;
 constexpr int kStreamedRows = kLanes < 16 ? 4 : kTileRows;  // up to which memory is the limit
-constexpr int kSliceBytes = 512, kSliceAhead = 1024;  // longer slices or a longer lead get less from memory
+constexpr int kSliceBytes = 512, kSliceAhead = 1024;        // longer slices or a longer lead get less from memory
 
 // Asks for memory a line at a time, at a set pace.
 struct Prefetcher {
@@ -29,8 +29,11 @@ struct BlockPrefetcher {
   size_t part_bytes;
   unsigned line;
   int lines_per_chunk;
+  Rows out{};  // the tile's results: asked for all at once, they would stall the multipliers
+  int out_rows = 0, out_width = 0;
 
   OCTAVO_INLINE void advance() {
+    if (--out_rows >= 0) prefetch(out[out_rows]), prefetch(out[out_rows] + out_width - 1);
     for (const unsigned end = line + lines_per_chunk; line != end; ++line)
       prefetch_to_l2(first + line % kBlockParts * part_bytes + line / kBlockParts * 64);
   }
@@ -183,10 +186,8 @@ void multiply_with(const Matrix& matrix, const Inputs& inputs, const MatmulTask&
     for (int row = task.first_row; row < task.end_row; row += tallest, run.prefetcher.line += pace * count) {
       const int height = std::min(tallest, task.end_row - row);
       const TileSums<Dot> sums{all_sums + 2 * (row - task.first_row), first > 0};
-      for (int r = row; last && r < row + height; ++r) {
-        for (int i = 0; i < panel_outputs(matrix); i += 16)
-          prefetch(results.out[r] + task.panel * panel_outputs(matrix) + i);
-      }
+      run.prefetcher.out = {results.out[row] + task.panel * panel_outputs(matrix), results.out.stride};
+      run.prefetcher.out_rows = last ? height : 0, run.prefetcher.out_width = panel_outputs(matrix);
       if (int(run.prefetcher.line) >= lines) run.prefetcher.lines_per_chunk = 0;
       multiply_tile<Dot, PlainChunks<Dot, BlockPrefetcher>>(height, run,
                                                             tile_inputs<Dot>(inputs, row, height, first, count), sums);
