@@ -8,8 +8,8 @@
 
 namespace octavo::OCTAVO_ISA {
 
-constexpr int kBlockBytes = 2048 * kTileWidth;  // of weights: this block and the next stay in the L2 cache
-constexpr int kBlockParts = 4;
+constexpr int kBlockBytes = 2048 * kTileWidth;              // of weights: this block and the next stay in the L2 cache
+constexpr int kBlockParts = Int8Dot::narrow ? 1 : 4;        // a narrow dot has no time to spare for their addresses
 constexpr int kStreamedRows = kLanes < 16 ? 4 : kTileRows;  // up to which memory is the limit
 constexpr int kSliceBytes = 512, kSliceAhead = 1024;        // longer slices or a longer lead get less from memory
 
