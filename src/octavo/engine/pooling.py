@@ -17,7 +17,7 @@ from octavo.core.step import Floats
 from octavo.engine.choice import Choice
 from octavo.engine.sampling_params import MAX_CHOICES, SamplingParams
 from octavo.text.prompts import Prompt, require_token_ids
-from octavo.text.tokenizer import Tokenizer, require_text
+from octavo.text.tokenizer import Tokenizer, require_text, tidy_after_encoding
 from octavo.text.truncation import keep_start
 
 MAX_CHARACTERS = 8 << 20  # over all the texts of a call
@@ -122,21 +122,20 @@ class Pooler:
         self, texts: Sequence[tuple[str, ...]], params: PoolingParams, special: bool
     ) -> list[tuple[Prompt, int | None]]:
         """For one text or a pair: the prompt, and where its second segment starts."""
-        if sum(len(text) for each in texts for text in each) > MAX_CHARACTERS:
+        if (characters := sum(len(text) for each in texts for text in each)) > MAX_CHARACTERS:
             raise InvalidRequestError(
                 f"the texts have more than {MAX_CHARACTERS} characters: split the request", "input"
             )
-        limit, results = self._limit(params), []
+        limit, encode, results = self._limit(params), self._tokenizer.backend.encode_batch_fast, []
         for first in range(0, len(texts), _TEXTS_AT_ONCE):
             given = texts[first : first + _TEXTS_AT_ONCE]
             cased = [tuple(map(str.lower, each)) for each in given] if self._config.lower_case else given
-            encodings = self._tokenizer.backend.encode_batch_fast(
-                [each if each[1:] else each[0] for each in cased], add_special_tokens=special
-            )
-            for each, encoding in zip(given, encodings, strict=True):
+            inputs = [each if each[1:] else each[0] for each in cased]
+            for each, encoding in zip(given, encode(inputs, add_special_tokens=special), strict=True):
                 ids, segments = keep_start(encoding, limit)
                 second = segments.index(1) if each[1:] and 1 in segments else None
                 results.append((Prompt(tuple(ids), each[-1]), second))
+        tidy_after_encoding(characters)
         return results
 
     def _choices(self, prompts: list[tuple[Prompt, int | None]]) -> list[Choice]:

@@ -9,10 +9,12 @@ import tokenizers
 
 from octavo.checkpoints.files import read_optional_json
 from octavo.core.errors import InvalidRequestError, StartupError
+from octavo.core.platform import return_free_memory
 from octavo.text.files import read_text
 from octavo.text.pieces import TokenTable, token_bytes
 
 TOKENIZER_FILE = "tokenizer.json"
+_LONG_TEXT = 1 << 15  # characters
 
 
 def require_text(text: object, param: str) -> str:
@@ -31,7 +33,14 @@ def require_text(text: object, param: str) -> str:
 def encode_with(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
     # Unlike `encode`, this call releases the GIL and tracks no offsets.
     ids: list[int] = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+    tidy_after_encoding(len(text))
     return ids
+
+
+def tidy_after_encoding(characters: int) -> None:
+    """Encoding frees about 100 bytes for each character, which would stay in the heap of every thread that does it."""
+    if characters > _LONG_TEXT:
+        return_free_memory()
 
 
 def _spelling(token: Any) -> Any:
