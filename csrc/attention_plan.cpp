@@ -21,7 +21,7 @@ int kernel_block_of(const ForwardBatch& batch, int group, int span, int position
 
 void AttentionPlan::make(const ForwardBatch& batch, const AttentionLayer& shape, const Runtime& runtime) {
   order_queries(batch, shape);
-  const int count = int(queries_.size()), group = shape.heads / shape.kv_heads;
+  const int count = int(queries_.size()), group = std::max(shape.heads / shape.kv_heads, 1);
   const int even_share = count * shape.kv_heads / (kJobsPerThread * runtime.threads());
   const int most = std::clamp(even_share, ceil_div(kMinGroupRows, group), ceil_div(kMaxGroupRows, group));
   group_queries_ = ceil_div(count, ceil_div(count, most));
@@ -44,9 +44,12 @@ void AttentionPlan::order_queries(const ForwardBatch& batch, const AttentionLaye
   queries_.clear(), spans_.clear();
   for (const int span : order) {
     for (int i = 0; i < batch.lengths[span]; ++i) {
-      const int position = batch.starts[span] + i;
-      queries_.push_back({first_rows[span] + i, position, kernel_block_of(batch, shape.cache_group, span, position),
-                          shape.causal ? position : batch.starts[span] + batch.lengths[span] - 1});
+      const int row = first_rows[span] + i, position = batch.starts[span] + i;
+      int last = shape.bidirectional_media && !batch.last_visible.empty() ? batch.last_visible[row] : position;
+      if (!shape.causal) last += std::min(batch.lengths[span] - i, shape.window) - 1;
+      last = std::min(last, shape.end_key - 1);
+      const int first = std::min(std::max(position - shape.window + 1, shape.first_key), last);
+      queries_.push_back({row, position, kernel_block_of(batch, shape.cache_group, span, position), first, last});
       spans_.push_back(span);
     }
   }
@@ -55,22 +58,22 @@ void AttentionPlan::order_queries(const ForwardBatch& batch, const AttentionLaye
 void AttentionPlan::add_query_group(const ForwardBatch& batch, const AttentionLayer& shape, int first_query,
                                     int end_query) {
   const int first_segment = int(segments_.size());
-  const auto [nearest, furthest] =
-      std::ranges::minmax(std::span(&queries_[first_query], end_query - first_query), {}, &Query::last_visible);
-  const int first_tile = std::max(nearest.last_visible - shape.window + 1, 0) / kTileTokens;
-  for (int tile = first_tile; tile <= furthest.last_visible / kTileTokens; ++tile) {
+  const std::span own(&queries_[first_query], end_query - first_query);
+  const int first_tile = std::ranges::min(own, {}, &Query::first_visible).first_visible / kTileTokens;
+  const int last_tile = std::ranges::max(own, {}, &Query::last_visible).last_visible / kTileTokens;
+  for (int tile = first_tile; shape.heads && tile <= last_tile; ++tile) {
     if (tile == first_tile || tile % kSegmentTiles == 0) segments_.push_back(int(visits_.size()));
     for (int query = first_query, end; query < end_query; query = end) {
       const int span = spans_[query], position = queries_[query].position, start = tile * kTileTokens;
       end = std::min(end_query, query + batch.starts[span] + batch.lengths[span] - position);
       // Queries of a span are in order of position. The tile matters to those that have reached it and whose window
       // covers it.
-      const auto first_with = [&](int64_t last_visible) {
-        return int(std::ranges::lower_bound(queries_.begin() + query, queries_.begin() + end, last_visible, {},
-                                            &Query::last_visible) -
+      const auto first_with = [&](int Query::* bound, int position) {
+        return int(std::ranges::lower_bound(queries_.begin() + query, queries_.begin() + end, position, {}, bound) -
                    queries_.begin());
       };
-      Visit visit{tile, first_with(start), first_with(int64_t{start} + kTileTokens - 1 + shape.window), 0, {}};
+      Visit visit{
+          tile, first_with(&Query::last_visible, start), first_with(&Query::first_visible, start + kTileTokens), 0, {}};
       if (visit.first_query >= visit.end_query) continue;
       visit.block_count =
           std::min((queries_[visit.end_query - 1].last_visible - start) / kKernelBlockSize + 1, kTileBlocks);
@@ -149,6 +152,7 @@ void AttentionPlan::run(const AttentionLayer& layer, Rows qkv, Rows cos_sin, Row
     const QueryGroup& query_group = query_groups_[task / layer.kv_heads];
     kernels.store_heads(layer, step, query_group.first_query, query_group.end_query, task % layer.kv_heads);
   });
+  if (!layer.heads) return;
 
   // Segments are merged in order, by the same sums, whether one job walks them or the last of many collects them.
   const int group = layer.heads / layer.kv_heads;

@@ -135,12 +135,23 @@ struct AttentionLayer {
   int window;
   float cap = 0;                  // of the scores, as in Matrix
   Norm query_norm{}, key_norm{};  // of each head before rope, if they have a weight
-  bool causal = true;             // or else a query sees its whole span
+  bool causal = true;             // or else a query sees its whole span, as far as the window goes
   int cache_group = 0;
-  int latent = 0;                // with MLA, no values are stored: they are the keys' last so many dimensions
-  bool shares_kv = false;        // the input holds only queries
-  Norm value_norm{};             // like `key_norm`
-  const float* sinks = nullptr;  // or a logit for each head
+  int latent = 0;                        // with MLA, no values are stored: they are the keys' last so many dimensions
+  bool shares_kv = false;                // the input holds only queries
+  Norm value_norm{};                     // like `key_norm`
+  const float* sinks = nullptr;          // or a logit for each head
+  int first_key = 0, end_key = 1 << 30;  // no other positions are seen
+  bool bidirectional_media = false;      // whether it follows ForwardBatch::last_visible
+  // Or [head][distance from the query to the key], with 0 in the middle and kTileTokens repeated entries at each end.
+  const float* position_bias = nullptr;
+  int bias_width = 0;
+
+  // The biases of a tile's keys, the first of which is this far from the query.
+  const float* tile_bias(int head, int distance) const {
+    const int first = bias_width / 2 + distance, last = bias_width - kTileTokens;
+    return position_bias ? position_bias + head * bias_width + (first < 0 ? 0 : first > last ? last : first) : nullptr;
+  }
 
   int value_size() const { return latent ? latent : head_size; }
 };
@@ -148,7 +159,7 @@ struct AttentionLayer {
 // A token of the step, in the order that attention takes them.
 struct Query {
   int row, position, kv_block;
-  int last_visible;  // the last position that it sees
+  int first_visible, last_visible;  // the positions that it sees
 };
 
 // A run of queries that read the same KV blocks in one tile.
@@ -214,6 +225,7 @@ struct SamplingRow {
   const TokenPenalty *penalties, *penalties_end;
   const uint32_t* mask;           // or null
   const float* biases = nullptr;  // or one for each token
+  int first_timestamp = 0;
 };
 
 struct SampledRow {

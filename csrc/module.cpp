@@ -116,8 +116,8 @@ void sample(Runtime& runtime, BufferArray logits, int vocabulary, Floats tempera
             Floats min_p, Array<const uint64_t> seeds, Ints positions, Ints forced_token, Ints logprobs, Ints edit_rows,
             Ints edit_tokens, Floats bias, Floats repetition, Floats penalty, Ints table_rows, Ints table_indices,
             Array<const float, 2> tables, Ints mask_rows, Array<const uint32_t, 2> masks, Array<int32_t> tokens,
-            Array<float> token_logprobs, Array<int32_t> ranks, Array<int32_t, 2> top_ids,
-            Array<float, 2> top_logprobs) {
+            Array<float> token_logprobs, Array<int32_t> ranks, Array<int32_t, 2> top_ids, Array<float, 2> top_logprobs,
+            std::optional<Ints> first_timestamps) {
   const size_t rows = tokens.size(), most = top_ids.shape(1);
   const auto all_have = [](size_t count, const auto&... arrays) { return ((arrays.shape(0) == count) && ...); };
   require(all_have(rows, temperature, top_p, top_k, min_p, seeds, positions, forced_token, logprobs, token_logprobs,
@@ -142,6 +142,9 @@ void sample(Runtime& runtime, BufferArray logits, int vocabulary, Floats tempera
     output.push_back({&tokens(row), &token_logprobs(row), &ranks(row), top_ids.data() + row * most,
                       top_logprobs.data() + row * most});
   }
+  require(!first_timestamps || all_have(rows, *first_timestamps), "every row needs its first timestamp");
+  for (size_t row = 0; first_timestamps && row < rows; ++row)
+    rows_params[row].first_timestamp = (*first_timestamps)(row);
   require(next == penalties.size(), "penalties must be ordered by row");
   require(all_have(table_rows.size(), table_indices), "each row with a table needs its index");
   for (size_t i = 0; i < table_rows.size(); ++i) {
@@ -188,6 +191,7 @@ void set_adapter(HeldProgram& self, int slot, const HeldAdapter& adapter, bool e
 void bind_data(nb::module_& m) {
   m.attr("CHUNK") = kChunk;
   m.attr("KERNEL_BLOCK_SIZE") = kKernelBlockSize;
+  m.attr("TILE_TOKENS") = kTileTokens;
   nb::enum_<Type>(m, "Type")
       .value("float32", Type::float32)
       .value("float16", Type::float16)
@@ -293,7 +297,10 @@ void bind_runtime(nb::module_& m) {
             self.pack(to.matrix, weights.source, up ? &up->source : nullptr, multipliers.data());
           },
           "to"_a, "weights"_a, "up"_a.none(), "multipliers"_a)
-      .def("sample", sample);
+      .def("sample", sample, "logits"_a, "vocabulary"_a, "temperature"_a, "top_p"_a, "top_k"_a, "min_p"_a, "seeds"_a,
+           "positions"_a, "given"_a, "logprobs"_a, "edit_rows"_a, "edit_tokens"_a, "bias"_a, "repetition"_a,
+           "penalty"_a, "table_rows"_a, "table_indices"_a, "tables"_a, "mask_rows"_a, "masks"_a, "tokens"_a,
+           "token_logprobs"_a, "ranks"_a, "top_ids"_a, "top_logprobs"_a, "first_timestamps"_a.none() = nb::none());
 }
 
 void bind_program(nb::module_& m) {
@@ -303,11 +310,18 @@ void bind_program(nb::module_& m) {
       .def(
           "embed",
           [](HeldProgram& self, BufferArray out, const HeldSource& table, float scale, const HeldSource* positions,
-             const HeldSource* token_types) {
-            self.embed(self.buffer(out), *self.source(&table), scale, self.source(positions), self.source(token_types));
+             const HeldSource* token_types, int position_offset) {
+            self.embed(self.buffer(out), *self.source(&table), scale, self.source(positions), self.source(token_types),
+                       position_offset);
           },
           "out"_a.noconvert(), "table"_a, "scale"_a = 1, "positions"_a.none() = nb::none(),
-          "token_types"_a.none() = nb::none())
+          "token_types"_a.none() = nb::none(), "position_offset"_a = 0)
+      .def(
+          "features",
+          [](HeldProgram& self, BufferArray out, std::optional<BufferArray> x, int width, int first_column, bool adds) {
+            self.features(self.buffer(out), self.buffer(x), width, first_column, adds);
+          },
+          "out"_a.noconvert(), "x"_a.noconvert().none(), "width"_a, "first_column"_a, "adds"_a)
       .def(
           "norm",
           [](HeldProgram& self, BufferArray out, BufferArray x, int width, Floats weight, std::optional<Floats> bias,
@@ -336,8 +350,10 @@ void bind_program(nb::module_& m) {
       .def(
           "cos_sin",
           [](HeldProgram& self, BufferArray out, std::vector<float> frequencies, float magnitude, float beta,
-             int period) { self.cos_sin(self.buffer(out), frequencies, magnitude, beta, period); },
-          "out"_a.noconvert(), "frequencies"_a, "magnitude"_a, "beta"_a = 0, "period"_a = 1)
+             int period,
+             std::vector<int> axes) { self.cos_sin(self.buffer(out), frequencies, magnitude, beta, period, axes); },
+          "out"_a.noconvert(), "frequencies"_a, "magnitude"_a, "beta"_a = 0, "period"_a = 1,
+          "axes"_a = std::vector<int>{})
       .def(
           "linear",
           [](HeldProgram& self, BufferArray out, BufferArray x, Floats multipliers, std::optional<float> epsilon,
@@ -375,7 +391,10 @@ void bind_program(nb::module_& m) {
              CacheFormat format, int heads, int kv_heads, int head_size, int rotary_pairs, float scale, int window,
              float cap, std::optional<Floats> query_weight, std::optional<Floats> key_weight,
              std::optional<Floats> value_weight, float epsilon, bool causal, int group, int latent, bool shares_kv,
-             std::optional<Floats> sinks) {
+             std::optional<Floats> sinks, int first_key, int end_key, bool bidirectional_media,
+             std::optional<Array<const float, 2>> bias) {
+            require(!bias || (bias->shape(0) == size_t(heads) && bias->shape(1) > 2 * kTileTokens),
+                    "the position bias does not fit");
             const size_t needed =
                 self.kernel_block_count() * kv_heads * self.runtime().kernels.kv_block_bytes(format, head_size, latent);
             require(is_aligned(kv_cache) && kv_cache.size() >= needed, "the KV cache is too small or not aligned");
@@ -383,16 +402,36 @@ void bind_program(nb::module_& m) {
             const auto norm = [&](const auto& weight) {
               return Norm{self.vector(weight, head_size), nullptr, epsilon};
             };
-            self.attention(
-                self.buffer(out), self.buffer(qkv), self.buffer(cos_sin),
-                {format, data, heads, kv_heads, head_size, rotary_pairs, scale, window, cap, norm(query_weight),
-                 norm(key_weight), causal, group, latent, shares_kv, norm(value_weight), self.vector(sinks, heads)});
+            self.attention(self.buffer(out), self.buffer(qkv), self.buffer(cos_sin),
+                           {format,
+                            data,
+                            heads,
+                            kv_heads,
+                            head_size,
+                            rotary_pairs,
+                            scale,
+                            window,
+                            cap,
+                            norm(query_weight),
+                            norm(key_weight),
+                            causal,
+                            group,
+                            latent,
+                            shares_kv,
+                            norm(value_weight),
+                            self.vector(sinks, heads),
+                            first_key,
+                            end_key,
+                            bidirectional_media,
+                            bias ? self.hold(*bias) : nullptr,
+                            bias ? int(bias->shape(1)) : 0});
           },
           "out"_a.noconvert(), "qkv"_a.noconvert(), "cos_sin"_a.noconvert(), "kv_cache"_a.noconvert(), "format"_a,
           "heads"_a, "kv_heads"_a, "head_size"_a, "rotary_pairs"_a, "scale"_a, "window"_a, "cap"_a = 0,
           "query_weight"_a.none() = nb::none(), "key_weight"_a.none() = nb::none(),
           "value_weight"_a.none() = nb::none(), "epsilon"_a = 0, "causal"_a = true, "group"_a = 0, "latent"_a = 0,
-          "shares_kv"_a = false, "sinks"_a.none() = nb::none())
+          "shares_kv"_a = false, "sinks"_a.none() = nb::none(), "first_key"_a = 0, "end_key"_a = 1 << 30,
+          "bidirectional_media"_a = false, "position_bias"_a.none() = nb::none())
       .def(
           "convolve",
           [](HeldProgram& self, BufferArray out, BufferArray x, Array<float> states, int channels, int taps,
@@ -429,12 +468,15 @@ void bind_program(nb::module_& m) {
              self.keep_logit_rows(buffers);
            })
       .def("call", [](HeldProgram& self, std::function<void(int)> function) { self.call(function); })
+      .def_prop_ro("num_ops", [](const HeldProgram& self) { return self.num_ops(); })
       .def("set_adapter", set_adapter)
       .def(
           "run",
           [](HeldProgram& self, Ints tokens, Ints starts, Ints lengths, Array<const int32_t, 2> tables, Ints logit_rows,
              std::optional<Ints> token_type_starts, std::optional<Ints> adapters, std::optional<Ints> state_reads,
-             std::optional<Ints> state_writes) {
+             std::optional<Ints> state_writes, std::optional<Ints> feature_rows,
+             std::optional<Array<const float, 2>> features, std::optional<Array<const int32_t, 2>> position_ids,
+             std::optional<Ints> last_visible, int only_op) {
             require(tables.shape(0) == starts.size(), "every span needs a block table");
             ForwardBatch step{span_of(tokens),
                               span_of(starts),
@@ -447,12 +489,21 @@ void bind_program(nb::module_& m) {
             if (adapters) step.adapters = span_of(*adapters);
             if (state_reads) step.state_reads = span_of(*state_reads);
             if (state_writes) step.state_writes = span_of(*state_writes);
+            if (feature_rows) {
+              require(features && features->shape(0) == feature_rows->size(), "every feature row needs its features");
+              step.feature_rows = span_of(*feature_rows);
+              step.features = {const_cast<float*>(features->data()), features->shape(1)};
+            }
+            if (position_ids) step.position_ids = {position_ids->data(), position_ids->size()};
+            if (last_visible) step.last_visible = span_of(*last_visible);
             nb::gil_scoped_release released;
-            self.run(step);
+            self.run(step, only_op);
           },
           "tokens"_a, "starts"_a, "lengths"_a, "block_tables"_a, "logit_rows"_a,
           "token_type_starts"_a.none() = nb::none(), "adapters"_a.none() = nb::none(),
-          "state_reads"_a.none() = nb::none(), "state_writes"_a.none() = nb::none());
+          "state_reads"_a.none() = nb::none(), "state_writes"_a.none() = nb::none(),
+          "feature_rows"_a.none() = nb::none(), "features"_a.none() = nb::none(), "position_ids"_a.none() = nb::none(),
+          "last_visible"_a.none() = nb::none(), "only_op"_a = -1);
 }
 
 }  // namespace

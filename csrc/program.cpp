@@ -33,12 +33,12 @@ void Program::use(Buffer buffer, size_t width) {
 }
 
 void Program::embed(Buffer out, Source table, float scale, std::optional<Source> positions,
-                    std::optional<Source> token_types) {
+                    std::optional<Source> token_types, int position_offset) {
   require(positions.value_or(table).columns == table.columns && token_types.value_or(table).columns == table.columns,
           "the embeddings differ in width");
   use(out, table.columns);
   vocabulary_ = std::min(vocabulary_, table.rows);
-  if (positions) context_ = std::min(context_, positions->rows);
+  if (positions) context_ = std::min(context_, positions->rows + position_offset);
   ops_.push_back([=, this] {
     const Kernels& kernels = runtime_.kernels;
     runtime_.for_each(rows_, round_up(table.columns, kChunk), [&](int row, float* scratch) {
@@ -49,8 +49,26 @@ void Program::embed(Buffer out, Source table, float scale, std::optional<Source>
       };
       kernels.read_row(table, batch_.tokens[row], x);
       if (scale != 1) kernels.add_scaled(x, nullptr, x, scale, table.columns);
-      if (positions) add(*positions, positions_[row]);
+      if (positions) add(*positions, std::max(positions_[row] - position_offset, 0));
       if (token_types) add(*token_types, std::min(token_types_[row], token_types->rows - 1));
+    });
+  });
+}
+
+void Program::features(Buffer out, std::optional<Buffer> x, int width, int first_column, bool adds) {
+  require(first_column >= 0 && limit_ == &max_rows_, "features need their columns and every row");
+  use(out, width), use(x.value_or(out), width);
+  feature_width_ = std::max(feature_width_, first_column + width);
+  ops_.push_back([=, this] {
+    const auto given = batch_.feature_rows;
+    const bool in_place = x && x->rows.data == out.rows.data;
+    runtime_.for_each(in_place && given.empty() ? 0 : rows_, 0, [&](int row, float*) {
+      float* to = out.rows[row];
+      const auto found = std::ranges::lower_bound(given, row);
+      const float* own = found != given.end() && *found == row ? batch_.features[found - given.begin()] : nullptr;
+      if (own && !(adds && x)) return void(std::copy_n(own + first_column, width, to));
+      if (!in_place) x ? std::copy_n(x->rows[row], width, to) : std::fill_n(to, width, 0.f);
+      for (int i = 0; own && i < width; ++i) to[i] += own[first_column + i];
     });
   });
 }
@@ -99,13 +117,17 @@ void Program::concat(Buffer out, std::vector<Columns> parts) {
   });
 }
 
-void Program::cos_sin(Buffer out, std::vector<float> frequencies, float magnitude, float beta, int period) {
+void Program::cos_sin(Buffer out, std::vector<float> frequencies, float magnitude, float beta, int period,
+                      std::vector<int> axes) {
+  axes.resize(frequencies.size());
+  require(std::ranges::all_of(axes, [](int axis) { return axis >= 0 && axis < 3; }), "there is no such axis");
   require(period > 0, "the period must be positive");
   use(out, 2 * frequencies.size() + 1);
   ops_.push_back([=, this] {
     runtime_.for_each(rows_, 0, [&](int row, float*) {
       for (size_t i = 0; i < frequencies.size(); ++i) {
-        const float angle = positions_[row] * frequencies[i];  // rounded to a float, as in training
+        const int position = batch_.position_ids.empty() ? positions_[row] : batch_.position_ids[3 * row + axes[i]];
+        const float angle = position * frequencies[i];  // rounded to a float, as in training
         out.rows[row][i] = magnitude * std::cos(angle);
         out.rows[row][frequencies.size() + i] = magnitude * std::sin(angle);
       }
@@ -201,14 +223,17 @@ void Program::experts(Buffer out, Buffer x, Buffer logits, std::optional<Buffer>
 }
 
 void Program::attention(Buffer out, Buffer qkv, Buffer cos_sin, AttentionLayer layer) {
-  require(layer.kv_heads > 0 && layer.heads > 0 && layer.heads % layer.kv_heads == 0, "KV heads must divide the heads");
+  require(layer.kv_heads > 0 && layer.heads >= 0 && layer.heads % layer.kv_heads == 0,
+          "KV heads must divide the heads");
   require(layer.head_size <= kMaxHeadSize && 2 * layer.rotary_pairs <= layer.head_size && layer.latent >= 0 &&
               layer.latent <= layer.head_size,
           "the head size is not supported");
   require(layer.window > 0 && limit_ == &max_rows_, "attention needs a window and every row");
+  require(layer.first_key >= 0 && layer.first_key < layer.end_key, "the range of keys is empty");
   require(layer.cache_group >= 0 && layer.cache_group < groups_, "there is no such cache group");
   const std::array key{layer.cache_group, layer.window,    layer.heads,
-                       layer.kv_heads,    layer.head_size, int(layer.causal)};
+                       layer.kv_heads,    layer.head_size, int(layer.causal),
+                       layer.first_key,   layer.end_key,   int(layer.bidirectional_media)};
   AttentionPlan& plan = attention_.try_emplace(key, layer, AttentionPlan{}).first->second.second;
   use(out, layer.heads * layer.value_size());
   use(qkv, (layer.heads + (layer.shares_kv ? 0 : layer.latent ? 1 : 2) * layer.kv_heads) * layer.head_size);
@@ -284,6 +309,10 @@ void Program::check(const ForwardBatch& batch) const {
   for (const auto slots : {batch.state_reads, batch.state_writes}) {
     for (const int slot : slots) require(slot >= kNoState && slot < num_states_, "a state slot is outside the pool");
   }
+  require(batch.position_ids.empty() || batch.position_ids.size() == 3 * batch.tokens.size(),
+          "every row needs its ids");
+  require(batch.last_visible.empty() || batch.last_visible.size() == batch.tokens.size(), "every row needs its limit");
+  require(batch.feature_rows.empty() || batch.features.stride >= size_t(feature_width_), "the features are too narrow");
   size_t rows = 0;
   for (size_t span = 0; span < batch.starts.size(); ++span) {
     const int64_t end = int64_t(batch.starts[span]) + batch.lengths[span];
@@ -291,25 +320,41 @@ void Program::check(const ForwardBatch& batch) const {
     require(end <= int64_t(batch.table_width / groups_) * block_size_, "a span runs past its block table");
     require(end <= context_, "a span runs past the model's positions");
     require(all_below(batch.block_table(int(span)), num_blocks_), "a block is outside the pool");
+    require(rows + batch.lengths[span] <= batch.tokens.size(), "the spans do not add up to the rows");
+    if (!batch.last_visible.empty()) {
+      const auto own = batch.last_visible.subspan(rows, batch.lengths[span]);
+      require(std::ranges::is_sorted(own) && own[0] >= batch.starts[span] && own.back() < end,
+              "a row sees past its span");
+    }
     rows += batch.lengths[span];
   }
   require(rows == batch.tokens.size(), "the spans do not add up to the rows");
-  require(all_below(batch.logit_rows, int64_t(rows)) &&
-              std::adjacent_find(batch.logit_rows.begin(), batch.logit_rows.end(), std::greater_equal{}) ==
-                  batch.logit_rows.end(),
-          "logit rows must ascend within the step");
+  for (const auto chosen : {batch.logit_rows, batch.feature_rows}) {
+    require(
+        all_below(chosen, int64_t(rows)) && std::ranges::adjacent_find(chosen, std::greater_equal{}) == chosen.end(),
+        "logit rows and feature rows must ascend within the step");
+  }
 }
 
-void Program::run(ForwardBatch batch) {
+void Program::run(ForwardBatch batch, int only_op) {
+  require(only_op <= 0 || only_op == next_op_, "the ops must run in order");
   batch.block_size = block_size_, batch.groups = groups_;
   check(batch);
   batch_ = batch;
-  rows_ = int(batch.tokens.size());
-  positions_.clear(), token_types_.clear(), slots_.clear(), first_rows_.clear();
   if (batch.state_reads.empty()) {
-    no_states_.resize(rows_, kNoState);
+    no_states_.resize(batch.tokens.size(), kNoState);
     batch_.state_reads = batch_.state_writes = no_states_;
   }
+  if (only_op <= 0) begin();
+  for (const int end = only_op < 0 ? num_ops() : std::min(only_op + 1, num_ops()); next_op_ < end; ++next_op_) {
+    if (rows_) ops_[next_op_]();
+  }
+}
+
+void Program::begin() {
+  const ForwardBatch& batch = batch_;
+  rows_ = int(batch.tokens.size()), next_op_ = 0;
+  positions_.clear(), token_types_.clear(), slots_.clear(), first_rows_.clear();
   for (size_t span = 0; span < batch.starts.size(); ++span) {
     first_rows_.push_back(int(positions_.size()));
     for (int i = 0; i < batch.lengths[span]; ++i) {
@@ -320,9 +365,6 @@ void Program::run(ForwardBatch batch) {
   }
   for (auto& [kind, attention] : attention_) {
     if (rows_) attention.second.make(batch, attention.first, runtime_);
-  }
-  for (const auto& op : ops_) {
-    if (rows_) op();
   }
 }
 

@@ -37,6 +37,8 @@ void Runtime::sample(Rows logits, int vocabulary, std::span<const SamplingRow> r
   for (const SamplingRow& params : rows_params) {
     require(params.forced_token >= kNoToken && params.forced_token < vocabulary,
             "a forced token is outside the vocabulary");
+    require(params.first_timestamp >= 0 && params.first_timestamp < vocabulary,
+            "a timestamp is outside the vocabulary");
     require(params.logprobs <= vocabulary, "more top logprobs were asked for than there are tokens");
     require(params.temperature >= 0 && params.temperature < 1e30f, "a temperature is out of range");
     for (const TokenPenalty& entry : std::span(params.penalties, params.penalties_end)) {

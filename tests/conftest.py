@@ -78,8 +78,8 @@ def reference_backend(monkeypatch):
     """Makes `open_executor`, and so `LLM` and the server, use a `ReferenceExecutor`. Gives the list of those made."""
     made = []
 
-    def load(program, checkpoint, settings):
-        made.append(ReferenceExecutor(program, checkpoint.weights, settings, checkpoint.config.context))
+    def load(part, **placement):
+        made.append(ReferenceExecutor(*part))
         return made[-1]
 
     monkeypatch.setattr("octavo.distributed.loading.load_backend", load)

@@ -86,16 +86,18 @@ class AmxAttention {
 
   __attribute__((noinline)) void softmax_row() {
     const unsigned row = row_++;
-    const int last = query_->last_visible - first_token_, first = last - layer_.window + 1;
+    const int last = query_->last_visible - first_token_, first = query_->first_visible - first_token_;
+    const float* bias = layer_.tile_bias(task_.kv_head * group_ + member_, first_token_ - query_->position);
     if (++member_ == group_) member_ = 0, ++query_;
     F32 *state = states_ + row * stride_, scores[kTileVectors];
     OCTAVO_UNROLL
     for (int v = 0; v < kTileVectors; ++v) scores[v] = scores_[row / kAmxRows % 2][row % kAmxRows][v];
-    if (first > 0 || last < kTileTokens - 1 || layer_.cap) {
+    if (first > 0 || last < kTileTokens - 1 || layer_.cap || bias) {
       OCTAVO_UNROLL
       for (int v = 0; v < kTileVectors; ++v) {
         const I32 token = lane_numbers() + v * kLanes;
         if (layer_.cap) scores[v] = soft_cap(scores[v], layer_.cap * kLog2E);
+        if (bias) scores[v] = mul_add(load(bias + v * kLanes), splat(kLog2E), scores[v]);
         scores[v] = (token >= first) & (token <= last) ? scores[v] : splat(2 * kMasked);
       }
     }

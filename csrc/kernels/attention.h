@@ -64,10 +64,10 @@ struct Softmax {
 };
 
 // Turns a row's products into weights for the tokens `first` to `last` of the tile, and into zeros for the others.
-// Without `Masked`, all of them are seen and no score is capped.
+// Without `Masked`, all of them are seen and no score is capped or biased.
 template <bool Masked, class Sum, class Input>
 OCTAVO_INLINE Softmax softmax_tile(TiledRow<Sum> products, float query_scale, const TileScales& scales, int block_count,
-                                   int first, int last, Input* weights) {
+                                   int first, int last, const float* bias, Input* weights) {
   const int vectors = Masked ? block_count * kKernelBlockSize / kLanes : kTileVectors;
   const auto seen = [&](int v) {
     return (lane_numbers() >= first - v * kLanes) & (lane_numbers() <= last - v * kLanes);
@@ -80,6 +80,7 @@ OCTAVO_INLINE Softmax softmax_tile(TiledRow<Sum> products, float query_scale, co
     if (Masked && scales.cap) {
       scores[v] = soft_cap(to_float(products[v]) * scales.keys[v] * query_scale, scales.cap) + scales.value_logs[v];
     }
+    if (Masked && bias) scores[v] = mul_add(load(bias + v * kLanes), splat(kLog2E), scores[v]);
     if (Masked) scores[v] = seen(v) ? scores[v] : splat(2 * kMasked);
     top = max(top, scores[v]);
   }
@@ -152,9 +153,13 @@ class AttentionKernel {
   }
 
   void attend_rows(const Visit& visit, int first_row, int height, F32* states) {
-    int last[kTileRows], furthest = 0;
+    const int tile_start = visit.tile * kTileTokens;
+    int first[kTileRows], last[kTileRows], furthest = 0;
+    const float* bias[kTileRows];
     for (int row = 0, query = first_row / group_, member = first_row % group_; row < height; ++row) {
-      last[row] = step_.queries[query].last_visible - visit.tile * kTileTokens;
+      const Query& own = step_.queries[query];
+      first[row] = own.first_visible - tile_start, last[row] = own.last_visible - tile_start;
+      bias[row] = layer_.tile_bias(task_.kv_head * group_ + member, tile_start - own.position);
       furthest = std::max(furthest, last[row]);
       if (++member == group_) member = 0, ++query;
     }
@@ -176,12 +181,12 @@ class AttentionKernel {
     Softmax softmax[kTileRows];
     const float* query_scales = layout_.query_scales(layer_, step_, task_.kv_head) + first_row;
     for (int row = 0; row < height; ++row) {
-      const int first = last[row] - layer_.window + 1;
       const TiledRow<Sum> own{products + 2 * row};
       auto* to = weights[0][row];
-      softmax[row] = first <= 0 && last[row] >= kTileTokens - 1 && !layer_.cap
-                         ? softmax_tile<false>(own, query_scales[row], scales_, block_count, first, last[row], to)
-                         : softmax_tile<true>(own, query_scales[row], scales_, block_count, first, last[row], to);
+      softmax[row] =
+          first[row] <= 0 && last[row] >= kTileTokens - 1 && !layer_.cap && !bias[row]
+              ? softmax_tile<false>(own, query_scales[row], scales_, block_count, 0, 0, nullptr, to)
+              : softmax_tile<true>(own, query_scales[row], scales_, block_count, first[row], last[row], bias[row], to);
     }
 
     Sum numerators[kTileRows * kMaxHeadSize / kLanes];

@@ -68,19 +68,28 @@ inline void select_top(Logits logits, int keep, uint64_t* keys, bool sorted) {
   keep_largest(keys, count, keep, sorted);
 }
 
-// SplitMix64 of the seed, the position and the attempt.
-inline float uniform(uint64_t seed, int position, int attempt) {
+// SplitMix64 of the seed and the position.
+inline uint64_t noise_key(uint64_t seed, int position) {
   const auto mix = [](uint64_t z) {
     z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9;
     z = (z ^ z >> 27) * 0x94d049bb133111eb;
     return z ^ z >> 31;
   };
-  const uint64_t counter = uint64_t(position) << 32 | uint32_t(attempt);
-  return (mix(mix(seed) + (counter + 1) * 0x9e3779b97f4a7c15) >> 40) * 0x1p-24f;
+  return mix(mix(seed) + (uint64_t(position) + 1) * 0x9e3779b97f4a7c15);
 }
 
-// The total of the weights above `floor`, and each block's part of it.
-inline double mass_above(Logits weights, float floor, float* masses) {
+// A number in (0, 1] for each of the tokens from `first` on. Small ones keep 31 bits, since those decide a race.
+OCTAVO_INLINE F32 uniform(uint64_t key, int first) {
+  typedef uint32_t Words __attribute__((vector_size(sizeof(I32))));
+  Words z = Words(lane_numbers() + first) + uint32_t(key);
+  z = (z ^ z >> 16) * 0x21f0aaad;
+  z = (z ^ z >> 15 ^ uint32_t(key >> 32)) * 0x735a2d97;
+  z = (z ^ z >> 15) * 0x21f0aaad;
+  return (to_float(I32((z ^ z >> 16) >> 1)) + 0.5f) * 0x1p-31f;
+}
+
+// The total of the weights above `floor`.
+inline double mass_above(Logits weights, float floor) {
   double total = 0;
   for (int first = 0; first < weights.padded; first += kMassBlock) {
     F32 sum{};
@@ -88,32 +97,34 @@ inline double mass_above(Logits weights, float floor, float* masses) {
       const F32 weight = load(weights.data + i);
       sum += weight > floor ? weight : F32{};
     }
-    total += * masses++ = sum_lanes(sum)[0];
+    total += sum_lanes(sum)[0];
   }
   return total;
 }
 
-// The token at which the running total of the weights above `floor` passes `target`.
-inline int token_at(Logits weights, float floor, const float* masses, double target) {
-  int block = 0, token = kNoToken;
-  for (int b = 0; b * kMassBlock < weights.padded; ++b) {
-    if (masses[b] == 0) continue;
-    block = b;
-    if (target < masses[b]) break;
-    target -= masses[b];
+// The Gumbel-max trick: the token above `floor` with the largest weight / -ln(1 - u). Each token has its own noise, so
+// a drafter with the same key mostly picks the same token. -ln(1 - u) is at least u, so few logarithms are needed.
+inline int race(Logits weights, int top_token, float floor, uint64_t key) {
+  const auto score = [&](int token, float u) { return weights.data[token] / -log1pf(-std::min(u, 1 - 0x1p-24f)); };
+  int winner = top_token;
+  float best = score(top_token, uniform(key, top_token)[0]);
+  for (int i = 0; i < weights.padded; i += kLanes) {
+    const F32 weight = load(weights.data + i), u = uniform(key, i);
+    if (!any((weight > floor) & (weight > u * best))) continue;
+    for (int lane = 0; lane < kLanes; ++lane) {
+      if (weight[lane] <= floor || weight[lane] <= u[lane] * best) continue;
+      if (const float own = score(i + lane, u[lane]); own > best) best = own, winner = i + lane;
+    }
   }
-  for (int i = block * kMassBlock; i < std::min((block + 1) * kMassBlock, weights.count) && target >= 0; ++i) {
-    if (weights.data[i] > floor) token = i, target -= weights.data[i];
-  }
-  return token;
+  return winner;
 }
 
-// Top-p by rejection: draw, and keep the token if the more likely ones weigh less than top_p. Otherwise only those
-// more likely ones can be in the nucleus, so draw again among them. That takes 1 / top_p rounds or fewer on average.
-inline int sample_token(Logits logits, float top, const SamplingRow& params, Logits weights, uint64_t* keys) {
+// Top-p by rejection: keep the winner if the more likely tokens weigh less than top_p. Otherwise only those can be in
+// the nucleus, so race again among them. That takes 1 / top_p rounds or fewer on average.
+inline int sample_token(Logits logits, Argmax top, const SamplingRow& params, Logits weights, uint64_t* keys) {
   const float inverse_temperature = kLog2E / params.temperature;
   for (int i = 0; i < logits.padded; i += kLanes) {
-    store(weights.data + i, exp2((load(logits.data + i) - top) * inverse_temperature));
+    store(weights.data + i, exp2((load(logits.data + i) - top.logit) * inverse_temperature));
   }
   float least = params.min_p;
   if (params.top_k > 0 && params.top_k < logits.count) {
@@ -121,16 +132,22 @@ inline int sample_token(Logits logits, float top, const SamplingRow& params, Log
     least = std::max(least, weights.data[token_of(keys[params.top_k - 1])]);
   }
   float floor = nextafterf(std::min(least, 1.f), 0);
-  float* masses = reinterpret_cast<float*>(keys);
-  double mass = mass_above(weights, floor, masses);
-  const double nucleus = params.top_p * mass;
-  for (int attempt = 0;; ++attempt) {
-    const int token = token_at(weights, floor, masses, uniform(params.seed, params.position, attempt) * mass);
-    if (params.top_p >= 1) return token;
-    floor = weights.data[token];
-    mass = mass_above(weights, floor, masses);
+  const uint64_t key = noise_key(params.seed, params.position);
+  if (params.top_p >= 1) return race(weights, top.token, floor, key);
+  const double nucleus = params.top_p * mass_above(weights, floor);
+  while (true) {
+    const int token = race(weights, top.token, floor, key);
+    const double mass = mass_above(weights, floor = weights.data[token]);
     if (mass < nucleus || mass == 0) return token;
   }
+}
+
+// Whisper's rule: if the timestamps together are likelier than any other token, the others are banned.
+inline void prefer_timestamps(Logits logits, int first_timestamp) {
+  float top = -INFINITY, total = 0;
+  for (int i = 0; i < first_timestamp; ++i) top = logits.data[i] > top ? logits.data[i] : top;
+  for (int i = first_timestamp; i < logits.count; ++i) total += expf(logits.data[i] - top);
+  for (int i = 0; total > 1 && i < first_timestamp; ++i) logits.data[i] = -INFINITY;
 }
 
 inline void write_logprobs(Logits logits, float top, int token, int top_count, const SampledRow& output,
@@ -168,7 +185,7 @@ inline void sample(float* row, int vocabulary, const SamplingRow& params, const 
   }
 
   Logits adjusted = raw;
-  if ((params.biases || params.penalties != params.penalties_end) && params.logprobs >= 0) {
+  if ((params.biases || params.first_timestamp || params.penalties != params.penalties_end) && params.logprobs >= 0) {
     adjusted.data = static_cast<float*>(std::memcpy(scratch + padded, row, padded * sizeof(float)));
   }
   if (params.biases) {
@@ -182,13 +199,13 @@ inline void sample(float* row, int vocabulary, const SamplingRow& params, const 
     const float changed = (logit > 0 ? logit / entry->repetition : logit * entry->repetition) - entry->penalty;
     adjusted.data[entry->token] = changed > 3e38f ? 3e38f : changed;  // a tiny repetition penalty can overflow
   }
+  if (params.first_timestamp) prefer_timestamps(adjusted, params.first_timestamp);
 
   const Argmax best = argmax(adjusted);
   if (best.token == kNoToken || params.forced_token != kNoToken) {
     *output.token = best.token == kNoToken ? kNoToken : params.forced_token;
   } else {
-    *output.token =
-        params.temperature > 1e-30f ? sample_token(adjusted, best.logit, params, weights, keys) : best.token;
+    *output.token = params.temperature > 1e-30f ? sample_token(adjusted, best, params, weights, keys) : best.token;
   }
   if (params.logprobs >= 0 && *output.token != kNoToken) {
     write_logprobs(raw, adjusted.data == row ? best.logit : argmax(raw).logit, *output.token, params.logprobs, output,

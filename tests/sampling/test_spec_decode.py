@@ -3,10 +3,11 @@ from dataclasses import replace
 import pytest
 
 from octavo.config.settings import EngineSettings
+from octavo.config.speculative import SpeculativeConfig, parse_speculative_config
 from octavo.core.errors import StartupError
 from octavo.core.request import Request, SamplingConfig
 from octavo.core.sequence import BlockHashes, Sequence
-from octavo.sampling.spec_decode import SpeculativeConfig, SuffixProposer, parse_speculative_config
+from octavo.sampling.spec_decode import SuffixProposer
 from tests.engine.fake import cpu_seconds, expected, gpu_seconds, outcome, request, start
 
 QUOTING, CHATTING = 20, 0  # how much the fake model repeats itself
@@ -28,7 +29,7 @@ def sequence(prompt, output=(), namespace=""):
 
 
 def propose(proposer, sequence):
-    return [token for proposal in proposer.propose([sequence], 1.0) for token in proposal.tokens]
+    return [token for proposal in proposer.propose([sequence], lambda drafts: 1.0, None) for token in proposal.tokens]
 
 
 @pytest.mark.parametrize("machine", MACHINES)
@@ -134,7 +135,8 @@ def test_proposals_stop_when_they_keep_being_rejected():
     ],
 )
 def test_vllms_keys_are_mapped(config, fields):
-    assert parse_speculative_config(EngineSettings(model="m", speculative_config=config)) == SpeculativeConfig(**fields)
+    parsed = parse_speculative_config(EngineSettings(model="m", speculative_config=config))
+    assert parsed == SpeculativeConfig(**{"method": parsed.method} | fields)
 
 
 @pytest.mark.parametrize(
@@ -143,7 +145,8 @@ def test_vllms_keys_are_mapped(config, fields):
         ({}, "method"),
         ({"method": "eagle"}, "eagle"),
         ({"method": ["ngram"]}, "method"),
-        ({"model": "org/small"}, "draft models"),
+        ({"method": "draft_model"}, "needs .model."),
+        ({"model": 5}, "must be a name"),
         ({"method": "ngram", "num_speculative_tokens": 0}, "num_speculative_tokens"),
         ({"method": "ngram", "num_speculative_tokens": 2.5}, "integer"),
         ({"method": "ngram", "num_speculative_tokens": True}, "integer"),

@@ -1,5 +1,7 @@
 """An executor in plain numpy. It works row by row, so it is batch-invariant, and it checks what it is given."""
 
+import math
+from dataclasses import replace
 from itertools import product
 from types import SimpleNamespace
 
@@ -15,6 +17,7 @@ from octavo.models.program import (
     BatchedLinear,
     Concat,
     Embedding,
+    Features,
     GatedDeltaRule,
     GatedLinear,
     Linear,
@@ -50,7 +53,9 @@ class ReferenceExecutor:
         self.capacity = fit_capacity(
             settings,
             model_context,
-            batch_limits(settings, model_context, sequences=128, rows=512),
+            batch_limits(
+                settings, model_context, sequences=128, rows=512, pooling=program.pooling, min_chunk=program.min_chunk
+            ),
             block_bytes=settings.block_size * sum(2 * 4 * spec.num_kv_heads * spec.head_size for spec in specs),
             free_bytes=_POOL_BYTES,
             overlaps=overlaps,
@@ -71,21 +76,24 @@ class ReferenceExecutor:
         tokens = np.array([self._drawn[~token] if token < 0 else token for token in batch.tokens])
         assert (tokens < self.program.vocab_size).all(), "a token is outside the vocabulary"
         histories = self._claim_slots(batch)
-        available = {"input_ids": tokens, "positions": np.array([len(slots) - 1 for slots in histories])}
-        values = {name: available[name] for name in self.program.inputs}
+        values = {"input_ids": tokens, "positions": batch.positions()}
         for op in self.program.body:
             recurrent = isinstance(op, Recurrent)
-            values[op.out] = self._recur(op, values, batch) if recurrent else self._run(op, values, histories)
+            values[op.out] = self._recur(op, values, batch) if recurrent else self._run(op, values, batch, histories)
+        aux = values[self.program.outputs["aux_hidden_states"]] if batch.wants_aux_hidden_states else None
         values = {value: values[value][batch.logit_rows] for value in self.program.tail_operands}
         for op in self.program.tail:
-            values[op.out] = self._run(op, values, histories)
-        self._awaits_sample = True
-        return values[self.program.output]
+            values[op.out] = self._run(op, values, batch, histories)
+        self._awaits_sample, self._outputs = True, (values.get(self.program.outputs.get("hidden_states")), aux)
+        return values.get(self.program.output, np.zeros((0, 1), np.float32))
 
     def sample(self, step, metadata):
         assert self._awaits_sample, "sample without submit"
         self._awaits_sample = False
-        samples = draw(step, metadata)
+        if self.capacity.pooling:
+            samples = SamplerOutput(np.zeros(len(step), np.int32), None, step)
+        else:
+            samples = replace(draw(step, metadata), vectors=self._outputs[0], aux_hidden_states=self._outputs[1])
         self._drawn = np.maximum(samples.tokens, 0)
         return SimpleNamespace(result=lambda: samples)
 
@@ -120,7 +128,7 @@ class ReferenceExecutor:
         assert (batch.state_reads is not None) == (batch.state_writes is not None) == bool(capacity.states)
 
     def _claim_slots(self, batch):
-        """For each row, the slots [positions, cache groups] of its sequence from position 0 up to its own."""
+        """For each row, the slots [positions, cache groups] of its sequence from position 0 to the end of its span."""
         size, spans, histories = self.capacity.block_size, [], []
         self._tables.update(batch)
         for start, length, table in zip(batch.starts, batch.lengths, self._tables.gather(batch), strict=True):
@@ -130,17 +138,24 @@ class ReferenceExecutor:
             slots = blocks * size + positions[:, None] % size
             self._position_in_slot[slots[start:]] = positions[start:, None]
             spans.append((start, slots))
-            histories += [slots[: position + 1] for position in positions[start:]]
+            histories += [slots] * length
         for (start, slots), (group, window) in product(spans, enumerate(self.capacity.windows)):
-            seen = np.arange(max(start - window + 1, 0) if window else 0, len(slots))
+            seen = np.arange(max(start - window + 1, 0) if window else self.program.encoder_length, len(slots))
             assert (self._position_in_slot[slots[seen, group]] == seen).all(), "a span reads KV never written"
         return histories
 
-    def _run(self, op, values, histories):
+    def _run(self, op, values, batch, histories):
         match op:
             case Embedding():
                 x = self._weights[op.table][values["input_ids"]] * op.scale
-                return x + self._weights[op.positions][values["positions"]] if op.positions else x
+                positions = np.maximum(values["positions"] - op.position_offset, 0)
+                return x + self._weights[op.positions][positions] if op.positions else x
+            case Features():
+                x = values[op.x].copy() if op.x else np.zeros((len(batch.tokens), op.out.width), np.float32)
+                if batch.features:
+                    rows, given = batch.features
+                    x[rows] = given[:, op.first_column :][:, : op.out.width] + (x[rows] if op.adds else 0)
+                return x
             case Norm():
                 x = values[op.x] - (values[op.x].mean(-1, keepdims=True) if op.bias else 0)
                 x = _rms_norm(x.reshape(len(x), op.groups, op.x.width // op.groups), op.eps).reshape(x.shape)
@@ -167,7 +182,7 @@ class ReferenceExecutor:
                         total += share * self._expert(op, expert, x[None])[0]
                 return out
             case Attention():
-                return self._attend(op, values[op.qkv], values["positions"], histories)
+                return self._attend(op, values[op.qkv], batch, histories)
         raise NotImplementedError(op)
 
     def _route(self, op, logits):
@@ -230,28 +245,46 @@ class ReferenceExecutor:
         """A stack of one-row products, since BLAS sums in another order for several rows."""
         return (x[:, None, :] @ self._weights[weight].T)[:, 0]
 
-    def _attend(self, op, qkv, positions, histories):
+    def _attend(self, op, qkv, batch, histories):
+        positions = batch.positions()
+        ids = positions[:, None] if batch.position_ids is None else batch.position_ids
+        ids = ids[:, op.rope.axes] if op.rope.axes and ids.shape[1] > 1 else ids[:, :1]
         group, tensor = self._layout.layers[op.layer]
         heads, cache, histories = op.heads, self._kv[tensor], [slots[:, group] for slots in histories]
         q, k, v = np.split(qkv.reshape(len(qkv), -1, heads.size), [heads.queries, heads.queries + heads.kv], axis=1)
         if op.qk_norms:
             q = _rms_norm(q, op.eps) * self._weights[op.qk_norms[0]]
             k = _rms_norm(k, op.eps) * self._weights[op.qk_norms[-1]]
-        q, k = _rotate(q, positions, op.rope), _rotate(k, positions, op.rope)
+        q, k = _rotate(q, ids, op.rope), _rotate(k, ids, op.rope)
         q *= 1 + op.rope.temperature_beta * np.log1p(positions // op.rope.temperature_period)[:, None, None]
         if not op.shares_kv:
             v = k if heads.latent else _rms_norm(v, op.eps) if op.value_norm else v
-            cache[[slots[-1] for slots in histories]] = np.stack([k, v], axis=1)
+            cache[[slots[position] for slots, position in zip(histories, positions, strict=True)]] = np.stack(
+                [k, v], axis=1
+            )
         sinks = self._weights[op.sinks].reshape(heads.kv, -1, 1) if op.sinks else -np.inf
         out = np.empty((len(qkv), op.out.width), np.float32)
-        for row, slots in enumerate(histories):
-            keys, values = cache[slots[-op.sliding_window :] if op.sliding_window else slots].transpose(1, 2, 0, 3)
+        for row, slots in enumerate(histories if heads.queries else ()):
+            seen = _visible(op, batch, row, positions[row], len(slots))
+            keys, values = cache[slots[seen]].transpose(1, 2, 0, 3)
             scores = _capped(q[row].reshape(heads.kv, -1, heads.size) @ keys.transpose(0, 2, 1) * op.scale, op.softcap)
+            if op.position_bias:
+                buckets = np.take(op.buckets, seen - positions[row] + len(op.buckets) // 2, mode="clip")
+                scores += self._weights[op.position_bias][buckets].T.reshape(scores.shape)
             top = scores.max(-1, keepdims=True)
             weights = np.exp(scores - top)
             weights /= weights.sum(-1, keepdims=True) + np.exp(sinks - top)
             out[row] = (weights @ values[..., -heads.value_size :]).ravel()
         return out
+
+
+def _visible(op, batch, row, position, span_end):
+    window = op.sliding_window or span_end
+    last = position if op.causal else min(span_end, position + window) - 1
+    if op.bidirectional_tokens and batch.last_visible is not None:
+        last = batch.last_visible[row]
+    last = min(last, op.key_range.stop - 1)
+    return np.arange(min(max(position - window + 1, op.key_range.start), last), last + 1)
 
 
 def _rms_norm(x, epsilon):
@@ -263,6 +296,10 @@ def _activate(activation, x):
         return x
     if activation == "relu2":
         return np.maximum(x, 0) ** 2
+    if activation == "tanh":
+        return np.tanh(x)
+    if activation == "gelu":
+        return x * (1 + np.vectorize(math.erf, otypes=[np.float32])(x / 2**0.5)) / 2
     if activation == "sigmoid":
         return (1 + np.tanh(x / 2)) / 2
     return x * (1 + np.tanh(x / 2 if activation == "silu" else (2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2
@@ -281,7 +318,7 @@ def _capped(x, cap):
 
 def _rotate(x, positions, rope):
     half = len(rope.frequencies)
-    angles = positions[:, None, None] * np.array(rope.frequencies)
+    angles = positions[:, None] * np.array(rope.frequencies)
     cos, sin = np.cos(angles) * rope.attention_factor, np.sin(angles) * rope.attention_factor
     a, b, rest = np.split(x, [half, 2 * half], axis=-1)
     return np.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=-1).astype(np.float32)
@@ -318,6 +355,9 @@ def _choose(logits, metadata, row):
         return NO_TOKEN
     if metadata.given[row] != NO_TOKEN:
         return metadata.given[row]
+    first = 0 if metadata.first_timestamps is None else metadata.first_timestamps[row]
+    if first and np.logaddexp.reduce(logits[first:]) > logits[:first].max():
+        logits = np.where(np.arange(len(logits)) < first, -np.inf, logits)
     if metadata.temperature[row] == 0:
         return logits.argmax()
     order = np.argsort(-logits, kind="stable")

@@ -46,21 +46,43 @@ class MemoryRequirements:
         return capacity.blocks * self.block_bytes + capacity.states * self.state_bytes
 
 
+@dataclass(frozen=True, slots=True)
+class Reserved:
+    """The memory that a model's encoder and drafter will take once they are loaded beside it."""
+
+    bytes: int = 0
+    block_bytes: int = 0  # for each block of the model's KV cache
+
+
+NOTHING_RESERVED = Reserved()
+
+
 def batch_limits(
-    settings: EngineSettings, model_context: int, *, sequences: int, rows: int, pooling: PoolingType | None = None
+    settings: EngineSettings,
+    model_context: int,
+    *,
+    sequences: int,
+    rows: int,
+    pooling: PoolingType | None = None,
+    min_chunk: int = 0,
 ) -> BatchLimits:
     """The largest batch, given the device's default numbers of `sequences` and `rows` (tokens)."""
     sequences = settings.max_num_seqs or sequences
     chunking = settings.enable_chunked_prefill and not needs_whole_prompts(pooling)
     whole_prompt = 0 if chunking else settings.max_model_len or model_context
-    rows = settings.max_num_batched_tokens or max(rows, sequences, whole_prompt)
+    rows = settings.max_num_batched_tokens or max(rows, sequences + min_chunk, whole_prompt)
+    if rows <= min_chunk:
+        raise StartupError(
+            f"a batch must hold more than an image's {min_chunk} tokens, but --max-num-batched-tokens is {rows}: raise "
+            "it, or add --language-model-only"
+        )
     if rows < whole_prompt:
         raise StartupError(
             f"without chunked prefill a batch must hold a whole prompt, but --max-num-batched-tokens is {rows} and "
             f"the context is {whole_prompt} tokens: raise it, or lower --max-model-len"
         )
-    sequences = min(sequences, rows)
-    logit_rows = rows if pooling == "mean" else min(rows, max(sequences, _MIN_LOGIT_ROWS))
+    sequences = min(sequences, rows - min_chunk)
+    logit_rows = rows if pooling in ("mean", "all") else min(rows, max(sequences, _MIN_LOGIT_ROWS))
     return BatchLimits(sequences, rows, logit_rows, pooling)
 
 
@@ -84,6 +106,7 @@ def fit_capacity(
     def blocks_for(length: int) -> int:
         return peak_blocks(length, limits.rows, windows, settings.block_size)
 
+    block_bytes = max(block_bytes, 1)  # an encoder's stage may have no attention
     free_bytes, sized_by_user = max(free_bytes, 0), settings.num_gpu_blocks_override or settings.kv_cache_memory_bytes
     budget = settings.kv_cache_memory_bytes or free_bytes
     states = 0
@@ -187,9 +210,9 @@ class KVCacheLayout:
 
 def kv_cache_layout(program: Program, context: int) -> KVCacheLayout:
     specs = program.cache_specs
-    if _keeps_no_kv(program):
+    if _keeps_no_kv(program) or not specs:
         return KVCacheLayout.scratch(specs)
-    by_window = _layers_by_window(specs, context)
+    by_window = _layers_by_window(specs, 0 if program.single_cache_group else context)
     group_size = max(min(map(len, by_window.values())), -(-len(specs) // _MAX_FULL_GROUPS))
     groups = [
         (window, layers[start : start + group_size])

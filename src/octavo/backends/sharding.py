@@ -250,7 +250,8 @@ class _Sharder:
         columns = np.concatenate([self._own_heads(queries, size), *(self._own_heads(kv, size, at) for at in kv_starts)])
         heads = replace(op.heads, queries=queries // self._size, kv=max(kv // self._size, 1))
         sinks = op.sinks and self._shard_weight(op.sinks, 0, self._own_heads(queries))
-        return replace(op, out=out, qkv=self._take(op.qkv, columns), heads=heads, sinks=sinks)
+        bias = op.position_bias and self._shard_weight(op.position_bias, 1, self._own_heads(queries))
+        return replace(op, out=out, qkv=self._take(op.qkv, columns), heads=heads, sinks=sinks, position_bias=bias)
 
     def _linear_attention(self, op: LinearAttention, out: Value) -> LinearAttention:
         heads = op.heads

@@ -1,7 +1,7 @@
 """One step as arrays: `ForwardBatch` for the model, `SamplingMetadata` for the sampler, and `SamplerOutput`."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,8 +14,15 @@ Floats = NDArray[np.float32]
 NO_TOKEN = -1
 NO_STATE = -1
 
-# Which tokens' hidden states make a pooling model's vector.
-PoolingType = Literal["mean", "first", "last"]
+# Which tokens' hidden states make a pooling model's vector. With "all", each token has its own.
+PoolingType = Literal["mean", "first", "last", "all"]
+
+
+class Features(NamedTuple):
+    """Vectors that some rows bring to the model's `Features` ops, such as an image's embeddings."""
+
+    rows: Ints  # ascending
+    values: Floats  # [len(rows), width]
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +48,15 @@ class ForwardBatch:
     # reads, but no other slot that this step reads or writes.
     state_reads: Ints | None = None  # [spans], the slot with the state before the span; NO_STATE is zeros
     state_writes: Ints | None = None  # [rows], the slot that gets the state after the row, or NO_STATE
+    features: Features | None = None
+    position_ids: Ints | None = None  # [rows, 3], what RoPE takes on each axis in place of the row's position
+    last_visible: Ints | None = None  # [rows], for attention with `bidirectional_tokens`: a position in the row's span
+    wants_aux_hidden_states: bool = False
+
+    def positions(self) -> Ints:
+        """Each row's position in its sequence."""
+        ends = np.cumsum(self.lengths)
+        return np.array(np.arange(ends[-1]) + np.repeat(self.starts + self.lengths - ends, self.lengths), np.int32)
 
 
 def full_block_table_updates(tables: Ints) -> tuple[Ints, Ints]:
@@ -116,8 +132,8 @@ class TokenBitmasks:
 class SamplingMetadata:
     """The sampling parameters for each of a batch's `logit_rows`.
 
-    The order is: bitmask, raw logprobs, edits, argmax if greedy (lowest id on a tie), temperature, min-p, top-k,
-    top-p, sample. The result depends only on the row's logits, seed and position.
+    The order is: bitmask, raw logprobs, edits, the timestamp rule, argmax if greedy (lowest id on a tie), temperature,
+    min-p, top-k, top-p, sample. The result depends only on the row's logits, seed and position.
     """
 
     temperature: Floats  # 0 is greedy
@@ -130,6 +146,15 @@ class SamplingMetadata:
     logprobs: Ints  # alternatives to report (at most the vocabulary), or -1 for no log-probabilities
     edits: LogitEdits | None = None
     masks: TokenBitmasks | None = None
+    # Whisper's timestamp rule: if the tokens from this id on are together likelier than any one before it, those
+    # before it are banned. 0 for a row without the rule.
+    first_timestamps: Ints | None = None
+
+    @staticmethod
+    def greedy(positions: Ints) -> "SamplingMetadata":
+        zeros = np.zeros(len(positions), np.int32)
+        off, seeds = zeros.astype(np.float32), zeros.astype(np.uint64)
+        return SamplingMetadata(off, off + 1, zeros, off, seeds, positions, zeros + NO_TOKEN, zeros - 1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -146,4 +171,6 @@ class LogprobsArrays:
 class SamplerOutput:
     tokens: Ints  # [rows]; NO_TOKEN where the logits held NaN or allowed no token
     scores: LogprobsArrays | None  # None if no row asked for log-probabilities
-    vectors: Floats | None = None  # [rows, width] with `Capacity.pooling`, where nothing is sampled
+    # [rows, width]: a pooling model's output, where nothing is sampled, or a draft head's hidden states.
+    vectors: Floats | None = None
+    aux_hidden_states: Floats | None = None  # for every row of the batch, if it asked for them

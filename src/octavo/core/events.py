@@ -44,7 +44,7 @@ class Event(NamedTuple):
     logprobs: tuple[TokenLogprobs, ...] | None = None  # one for each of `token_ids`, if asked for
     prompt_logprobs: tuple[TokenLogprobs, ...] | None = None  # in the first event: prompt tokens 1, 2, ...
     finish: Finish | None = None
-    vector: Floats | None = None  # the output of a pooling model
+    vector: Floats | None = None  # the output of a pooling model, or see `Request.aux_hidden_states`
     scheduled: float | None = None  # when it left the queue; in its first event
 
 

@@ -1,6 +1,6 @@
 """The interface between the engine, which schedules steps, and the backend that runs them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, runtime_checkable
 
@@ -30,6 +30,7 @@ class Capacity:
     states: int = 0  # slots for a recurrent model's states, with ids 0 ... states - 1; at least `sequences`
     max_idle_states: int = 0  # like `max_idle_blocks`
     stages: int = 1  # pipeline stages, each of which runs another step; above 1, `overlaps` is set too
+    encoder_length: int = 0  # in an encoder-decoder model, the leading positions that hold the encoder's output
 
     @property
     def tokens(self) -> int:
@@ -52,7 +53,7 @@ def peak_blocks(length: int, step: int, windows: tuple[int | None, ...], block_s
 
 def needs_whole_prompts(pooling: PoolingType | None) -> bool:
     """Whether a prompt must be prefilled in one step, with no chunking and no prefix caching."""
-    return pooling in ("mean", "first")
+    return pooling in ("mean", "first", "all")
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,6 +113,14 @@ class SupportsFailure(Protocol):
     @property
     def failure(self) -> str | None:
         """Why no step can run any more. Safe to read from any thread."""
+
+
+@runtime_checkable
+class SupportsPausing(Protocol):
+    """An executor whose long passes can be interleaved with another executor's steps."""
+
+    def submit_in_parts(self, batch: ForwardBatch, /) -> Generator[None, None, object]:
+        """Like `submit`, but it yields after each op."""
 
 
 class CacheMemory(Protocol):

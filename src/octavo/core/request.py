@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from octavo.core.batch import Floats
 from octavo.core.lora import LoRAAdapter
+from octavo.core.media import MediaItem
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -28,6 +29,7 @@ class SamplingConfig:
     penalty_window: int = 0  # penalties see only this many last tokens; 0 is all
     # In place of a long `logit_bias`: a bias for every token of the vocabulary. Choices share it, so it never changes.
     bias_table: Floats | None = field(default=None, compare=False)
+    first_timestamp: int = 0  # see `SamplingMetadata.first_timestamps`
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,6 +114,9 @@ class Request:
     rules: OutputConstraints | None = None
     adapter: LoRAAdapter | None = None
     second_segment: int | None = None  # where the second text of a reranker's pair begins
+    media: tuple[MediaItem, ...] = ()  # in order of position
+    # Whether its last event has each token's "aux_hidden_states" output as its `vector`. It gets no prefix cache hit.
+    aux_hidden_states: bool = False
     # Prefix lengths that later prompts are likely to share, where a recurrent model should save its state.
     snapshot_positions: tuple[int, ...] = ()
     tenant: str = ""  # tenants that have work waiting share the engine in proportion to their `weight`

@@ -5,37 +5,53 @@ from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import Protocol
 
-from octavo.core.batch import NO_TOKEN
+from octavo.core.batch import NO_TOKEN, Floats
 from octavo.core.events import Finish, TokenLogprobs
 from octavo.core.executor import Capacity
+from octavo.core.media import MediaItem
 from octavo.core.request import Request
 
 
 class BlockHashes:
     """The prefix cache keys of one sequence's full blocks, computed on demand.
 
-    Each hash covers the namespace and every token up to the end of its block. SHA-256 stops a caller from crafting a
-    prompt that collides with another's. The leading byte keeps namespace hashes and block hashes apart.
+    Each hash covers the namespace, and every token and media item up to the end of its block. SHA-256 stops a caller
+    from crafting a prompt that collides with another's. The leading byte keeps namespace and block hashes apart.
     """
 
-    __slots__ = ("_block_size", "_groups", "_hashes", "_namespace", "_tokens")
+    __slots__ = ("_block_size", "_groups", "_hashes", "_media", "_namespace", "_tokens")
 
-    def __init__(self, namespace: str, tokens: list[int], block_size: int, groups: int = 1) -> None:
+    def __init__(
+        self, namespace: str, tokens: list[int], block_size: int, groups: int = 1, media: tuple[MediaItem, ...] = ()
+    ) -> None:
         self._groups = [bytes([group]) for group in range(groups)]
         self._namespace = namespace
         self._tokens = tokens  # grows with the sequence
         self._block_size = block_size
         self._hashes: list[bytes] = []
+        self._media: dict[int, bytes] = {}  # by the first position of the block in which the items begin
+        for item in media:
+            block = item.start - item.start % block_size
+            self._media[block] = (
+                self._media.get(block, b"") + array("i", (item.start, item.end)).tobytes() + item.digest
+            )
 
     def hashes(self, first: int, stop: int) -> list[bytes]:
         """The hashes of blocks `first ... stop - 1`, one for each cache group. The blocks must be full."""
+        return [digest + group for digest in self._digests(first, stop) for group in self._groups]
+
+    def of_first_group(self, first: int, stop: int) -> list[bytes]:
+        return [digest + self._groups[0] for digest in self._digests(first, stop)]
+
+    def _digests(self, first: int, stop: int) -> list[bytes]:
         hashes, size = self._hashes, self._block_size
         if len(hashes) < stop:
             digest = hashes[-1] if hashes else sha256(b"\0" + self._namespace.encode(errors="surrogatepass")).digest()
             for start in range(len(hashes) * size, stop * size, size):
-                digest = sha256(b"\1" + digest + array("i", self._tokens[start : start + size]).tobytes()).digest()
+                tokens = array("i", self._tokens[start : start + size]).tobytes()
+                digest = sha256(b"\1" + digest + tokens + self._media.get(start, b"")).digest()
                 hashes.append(digest)
-        return [digest + group for digest in hashes[first:stop] for group in self._groups]
+        return hashes[first:stop]
 
 
 SAMPLING_FAILED = Finish("error", "no token could be sampled: the logits are not finite, or every token is banned")
@@ -79,8 +95,10 @@ class Sequence:
     prefilling: bool = True
     prefill_deadline: int = 0  # its sort key in the `PrefillQueue`
     logit_row: int = 0  # the logit row that samples its next token in the latest step
+    encoder_outputs: dict[MediaItem, Floats] = field(default_factory=dict)  # for the items that prefill needs next
 
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
+    aux_hidden_states: Floats | None = None  # [max_length, width], if the request asks for them
     num_cached_tokens: int = 0
     preemptions: int = 0
     predicted_first_token_time: float | None = None  # set if it was accepted under a TTFT target
@@ -94,7 +112,7 @@ class Sequence:
     ) -> "Sequence":
         tokens: list[int] = []
         namespace = f"{request.adapter.digest if request.adapter else ''} {request.cache_namespace}"
-        block_hashes = BlockHashes(namespace, tokens, capacity.block_size, len(capacity.windows))
+        block_hashes = BlockHashes(namespace, tokens, capacity.block_size, len(capacity.windows), request.media)
         limit = min(len(request.prompt_ids) + request.max_tokens, capacity.context)
         return Sequence(request, tokens, limit, block_hashes, now, rank, grammar_state)
 

@@ -3,13 +3,16 @@
 import logging
 import time
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 
+from octavo.backends.capacity import NOTHING_RESERVED, MemoryRequirements, Reserved
 from octavo.backends.pipeline import max_stages
 from octavo.backends.sharding import Communicator, valid_tp_sizes
 from octavo.config.settings import EngineSettings, Quantization
 from octavo.core.errors import StartupError, install_hint, raise_startup_errors
 from octavo.core.executor import Executor
+from octavo.distributed.composite import Measure, Part, load_beside, reserved_memory
 from octavo.distributed.devices import choose_device
 from octavo.distributed.placement import apply_cpu_env
 from octavo.distributed.ray_utils import require_ray
@@ -26,12 +29,17 @@ def open_executor(checkpoint: Checkpoint, settings: EngineSettings) -> Executor:
     program, settings = prepare_program(checkpoint, settings)
     if settings.load_format == "dummy":
         logger.warning("The weights are random (--load-format dummy), so the output is nonsense")
+    settings = replace(settings, device=choose_device(settings.device))  # type: ignore[arg-type]
+    measure = memory_measure(settings.device)
+    reserved = reserved_memory(checkpoint, settings, measure)
     if settings.world_size == 1:
-        executor = load_backend(program, checkpoint, settings)
+        main = load_backend(Part(program, checkpoint.weights, settings, checkpoint.config.context), reserved=reserved)
     else:
         from octavo.distributed.tensor_parallel.executor import start_ranks
 
-        executor = start_ranks(program, checkpoint, settings)
+        main = start_ranks(program, checkpoint, settings, reserved)
+    load = partial(load_backend, beside=main)
+    executor = load_beside(main, program.encoder_length, checkpoint, settings, load, measure)
     device, capacity = executor.device, executor.capacity
     logger.info("%s runs on %s (%s) with %s", checkpoint.name, device.kind, device.name, device.precision)
     logger.info(
@@ -45,7 +53,27 @@ def open_executor(checkpoint: Checkpoint, settings: EngineSettings) -> Executor:
     )
     if capacity.states:
         logger.info("Recurrent states: %d, for running requests and the prefix cache", capacity.states)
+    if checkpoint.drafter:
+        logger.info("Drafts come from %s (%s)", checkpoint.drafter.name, checkpoint.drafter.method)
     return executor
+
+
+def memory_measure(device: str) -> Measure:
+    if device == "cuda":
+        from octavo.backends.cuda.memory import memory_requirements
+    else:
+        from octavo.backends.cpu.memory import memory_requirements
+    return memory_requirements
+
+
+def estimate_memory(checkpoint: Checkpoint, settings: EngineSettings, device: str) -> MemoryRequirements:
+    """For the model with its encoder and drafter."""
+    (program, settings), measure = prepare_program(checkpoint, settings), memory_measure(device)
+    needs = measure(program, checkpoint.weights, settings, checkpoint.config.context)
+    reserved = reserved_memory(checkpoint, settings, measure)
+    return replace(
+        needs, workspace=needs.workspace + reserved.bytes, block_bytes=needs.block_bytes + reserved.block_bytes
+    )
 
 
 def prepare_program(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[Program, EngineSettings]:
@@ -77,8 +105,14 @@ def find_incompatibilities(program: Program, checkpoint: Checkpoint, settings: E
         problems.append(f"--quantization {asked} names a checkpoint's format, but {checkpoint.name} is {fact}: {hint}")
     if settings.enable_lora and checkpoint.config.pooling:
         problems.append("--enable-lora is only for models that generate: merge the adapter into the model")
+    if checkpoint.drafter and (checkpoint.config.pooling or program.encoder_length):
+        problems.append("--speculative-config: a drafter is only for decoder models that generate text: remove it")
+    if checkpoint.drafter and settings.pipeline_parallel_size > 1:
+        problems.append("--speculative-config: a drafter does not work with --pipeline-parallel-size: remove one")
+    if program.encoder_length and settings.world_size > 1:
+        problems.append(f"{settings.world_size_flag} does not work for {checkpoint.name}: use --data-parallel-size")
     try:
-        checkpoint.require(program.shapes)
+        checkpoint.require(program.shapes | (checkpoint.config.encoder.shapes if checkpoint.config.encoder else {}))
     except StartupError as error:
         problems.append(str(error))
     return problems + (_rank_problems(program, checkpoint, settings) if settings.world_size > 1 else [])
@@ -120,13 +154,13 @@ def _rank_problems(program: Program, checkpoint: Checkpoint, settings: EngineSet
 
 
 def load_backend(
-    program: Program, checkpoint: Checkpoint, settings: EngineSettings, communicator: Communicator | None = None
+    part: Part, ranks: Communicator | None = None, reserved: Reserved = NOTHING_RESERVED, beside: Executor | None = None
 ) -> Executor:
     """Backends are imported only when chosen: one needs torch, and the other the compiled extension."""
-    if choose_device(settings.device) == "cuda":
+    if choose_device(part.settings.device) == "cuda":
         from octavo.backends import cuda
 
-        return cuda.load(program, checkpoint.weights, settings, checkpoint.config.context, communicator)
+        return cuda.load(*part, ranks, reserved, beside)
     from octavo.backends import cpu
 
-    return cpu.load(program, checkpoint.weights, apply_cpu_env(settings), checkpoint.config.context, communicator)
+    return cpu.load(*part._replace(settings=apply_cpu_env(part.settings)), ranks, reserved, beside)

@@ -7,18 +7,24 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from octavo.config.settings import EngineSettings
+from octavo.config.speculative import parse_speculative_config
 from octavo.core.errors import DeviceMemoryError, EngineError
 from octavo.core.events import Event, Finish, FinishReason, StatsListener, StepStats
 from octavo.core.executor import Executor, PendingSamplerOutput
 from octavo.core.request import Request
+from octavo.distributed.composite import CompositeExecutor
+from octavo.engine.draft_proposer import ModelProposer
+from octavo.engine.drafter import Drafter
+from octavo.engine.encoder import EncoderRunner
 from octavo.engine.kv_offload import open_offloader
 from octavo.engine.probes import probe
 from octavo.sampling.bitmask import BitmaskBuilder
 from octavo.sampling.metadata import SamplingMetadataBuilder
-from octavo.sampling.spec_decode import SuffixProposer, parse_speculative_config
+from octavo.sampling.spec_decode import SuffixProposer
 from octavo.scheduler.batch import ScheduledBatch
 from octavo.scheduler.cost_model import CostModel
 from octavo.scheduler.scheduler import Scheduler
+from octavo.scheduler.speculation import DraftProposer
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +49,6 @@ class EngineCore:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         """Without a `cost` model, a few steps are run to fit one."""
-        speculation = parse_speculative_config(settings)
         self.executor = executor
         self.listeners: list[StatsListener] = []
         self.failure: str | None = None  # why the engine has stopped permanently
@@ -51,9 +56,11 @@ class EngineCore:
         self._overlaps = executor.capacity.overlaps
         self._stages = executor.capacity.stages
         self._cost = cost or probe(executor, clock)
-        proposer = SuffixProposer(speculation) if speculation else None
+        proposer = _make_proposer(executor, settings, clock)
         self._scheduler = Scheduler(executor.capacity, settings, self._cost, proposer)
         self._offloader = open_offloader(executor, settings, self._scheduler.kv_cache, clock)
+        encoder = executor.encoder if isinstance(executor, CompositeExecutor) else None
+        self._encoder = encoder and EncoderRunner(encoder, self._scheduler, clock)
         self._sampling_metadata = SamplingMetadataBuilder(executor.capacity.sequences)
         self._bitmasks = BitmaskBuilder(self._overlaps)
         self._in_flight: deque[_InFlightStep] = deque()  # oldest first; only a pipeline has several
@@ -83,6 +90,8 @@ class EngineCore:
         """Empty the prefix cache. Returns False and changes nothing while requests are running."""
         if not self._scheduler.kv_cache.reset_cache():
             return False
+        if self._encoder:
+            self._encoder.reset_cache()
         return self._offloader.clear() if lower_tiers and self._offloader else True
 
     def step(self) -> list[Event]:
@@ -136,15 +145,20 @@ class EngineCore:
         self.executor.close()
 
     def _run_step(self, now: float) -> None:
-        """Submit a step and then commit an earlier one, so that scheduling overlaps with the forward pass."""
         if self._offloader:
             self._offloader.transfer(self._in_flight[0].batch if self._in_flight else None)
         batch = self._scheduler.schedule(now)
         if self._offloader:
             self._offloader.on_schedule(batch)
-        if batch is None:
+        if batch:
+            self._submit(batch)
+        else:
             self._commit_in_flight()
-            return
+        if self._encoder:
+            self._encoder.run(self._scheduler.spare_seconds(batch))
+
+    def _submit(self, batch: ScheduledBatch) -> None:
+        """Submit a step and then commit an earlier one, so that scheduling overlaps with the forward pass."""
         self._bitmasks.prepare(batch)
         submitted = self._clock()
         try:
@@ -196,6 +210,15 @@ class EngineCore:
             except Exception:
                 logger.exception("A statistics listener raised an exception and has been removed")
                 self.listeners = [other for other in self.listeners if other is not listener]
+
+
+def _make_proposer(executor: Executor, settings: EngineSettings, clock: Callable[[], float]) -> DraftProposer | None:
+    if not (config := parse_speculative_config(settings)):
+        return None
+    if not (isinstance(executor, CompositeExecutor) and executor.drafter):
+        return SuffixProposer(config)
+    drafter = Drafter(executor.drafter, executor.capacity, clock)
+    return ModelProposer(drafter, SuffixProposer(config), config, executor.drafter.target_vocab_size)
 
 
 def failure_text(error: BaseException) -> str:

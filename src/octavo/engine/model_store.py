@@ -11,8 +11,8 @@ from octavo.backends.capacity import int4_advice
 from octavo.config.settings import EngineSettings
 from octavo.core.errors import StartupError
 from octavo.distributed.devices import choose_device
+from octavo.distributed.loading import estimate_memory
 from octavo.engine.memory_budget import DeviceMemory, format_size
-from octavo.engine.startup import estimate_memory
 from octavo.loader import open_checkpoint
 from octavo.loader.hub import DownloadOptions, download_any
 from octavo.loader.hub_cache import remove_model

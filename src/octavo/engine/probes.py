@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from octavo.core.batch import NO_TOKEN, ForwardBatch, SamplingMetadata, full_block_table_updates, state_slots_in_place
+from octavo.core.batch import ForwardBatch, SamplingMetadata, full_block_table_updates, state_slots_in_place
 from octavo.core.errors import DeviceMemoryError
 from octavo.core.executor import Executor
 from octavo.scheduler.cost_model import CostModel, StepLoad
@@ -29,9 +29,9 @@ def probe(executor: Executor, clock: Callable[[], float]) -> CostModel:
     measurements: list[tuple[StepLoad, float]] = []
     cost, spent = None, 0.0
     for number, (rows, logit_rows) in enumerate(_PROBES):
-        rows = min(rows, capacity.rows, capacity.context)
+        rows = min(rows, capacity.rows, capacity.context - capacity.encoder_length)
         logit_rows = min(logit_rows, rows, capacity.logit_rows)
-        load = StepLoad().with_span(0, rows, logit_rows)
+        load = StepLoad().with_span(capacity.encoder_length, rows, logit_rows)
         if cost and spent + cost.seconds(load) > _BUDGET_SECONDS:
             continue
         began = clock()
@@ -51,11 +51,12 @@ def probe(executor: Executor, clock: Callable[[], float]) -> CostModel:
 
 
 def _run(executor: Executor, rows: int, logit_rows: int) -> None:
-    blocks = -(-rows // executor.capacity.block_size) * len(executor.capacity.windows)
+    start = executor.capacity.encoder_length
+    blocks = -(-(start + rows) // executor.capacity.block_size) * len(executor.capacity.windows)
     slots, block_table_updates = full_block_table_updates(np.arange(blocks, dtype=np.int32)[None])
     batch = ForwardBatch(
         tokens=np.zeros(rows, np.int32),
-        starts=np.zeros(1, np.int32),
+        starts=np.array([start], np.int32),
         lengths=np.array([rows], np.int32),
         slots=slots,
         block_table_updates=block_table_updates,
@@ -64,14 +65,4 @@ def _run(executor: Executor, rows: int, logit_rows: int) -> None:
     if executor.capacity.states:
         state_reads, state_writes = state_slots_in_place(batch.starts, batch.lengths)
         batch = replace(batch, state_reads=state_reads, state_writes=state_writes)
-    metadata = SamplingMetadata(
-        temperature=np.zeros(logit_rows, np.float32),
-        top_p=np.ones(logit_rows, np.float32),
-        top_k=np.zeros(logit_rows, np.int32),
-        min_p=np.zeros(logit_rows, np.float32),
-        seeds=np.zeros(logit_rows, np.uint64),
-        positions=batch.logit_rows + np.int32(1),
-        given=np.full(logit_rows, NO_TOKEN, np.int32),
-        logprobs=np.full(logit_rows, -1, np.int32),
-    )
-    executor.sample(executor.submit(batch), metadata).result()
+    executor.sample(executor.submit(batch), SamplingMetadata.greedy(batch.logit_rows + np.int32(1))).result()

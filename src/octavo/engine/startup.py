@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 
 from octavo.backends.capacity import MemoryRequirements, batch_limits
 from octavo.config.settings import EngineSettings
+from octavo.config.speculative import parse_speculative_config
 from octavo.core.errors import InvalidRequestError, StartupError, UnsupportedArchitectureError, raise_startup_errors
 from octavo.core.executor import Capacity, Executor
 from octavo.core.lora import LoRAAdapter
 from octavo.distributed import open_executor
 from octavo.distributed.devices import choose_device
-from octavo.distributed.loading import find_incompatibilities, prepare_program
+from octavo.distributed.loading import find_incompatibilities
 from octavo.distributed.placement import apply_cpu_env
 from octavo.engine.input_processor import InputProcessor
 from octavo.engine.lora import LoRARegistry
@@ -32,7 +33,6 @@ from octavo.loader.hub import gguf_name, resolve_adapter
 from octavo.loader.lora import read_adapter
 from octavo.models import build_program
 from octavo.models.config import ModelConfig
-from octavo.sampling.spec_decode import parse_speculative_config
 from octavo.text.chat_template import compile_template, load_chat_template, load_model_template
 from octavo.text.template_profile import chat_options
 from octavo.text.tokenizer import TOKENIZER_FILE, Tokenizer
@@ -176,15 +176,6 @@ class ModelInfo:
     sampling_defaults: dict[str, Any]
     modified: float  # when its folder last changed, in Unix time
     config: ModelConfig
-
-
-def estimate_memory(checkpoint: Checkpoint, settings: EngineSettings, device: str) -> MemoryRequirements:
-    program, settings = prepare_program(checkpoint, settings)
-    if device == "cuda":
-        from octavo.backends.cuda.memory import memory_requirements
-    else:
-        from octavo.backends.cpu.memory import memory_requirements
-    return memory_requirements(program, checkpoint.weights, settings, checkpoint.config.context)
 
 
 def model_info(

@@ -90,7 +90,8 @@ class KVCacheManager:
 
     def num_shareable_blocks(self, sequence: Sequence) -> int:
         """The last token must run to produce logits, and shared blocks are read-only, so its block is never shared."""
-        return (len(sequence.tokens) - 1) // self.block_size if self.caching and not sequence.scoring else 0
+        runs_whole = sequence.scoring or sequence.request.aux_hidden_states
+        return (len(sequence.tokens) - 1) // self.block_size if self.caching and not runs_whole else 0
 
     def _window_frontier(self, sequence: Sequence, position: int) -> int:
         """Up to which block index a prompt at this position has blocks in the sliding window groups.
@@ -256,6 +257,7 @@ class KVCacheManager:
         if self.states:
             self.states.free(sequence)
         self._free_slots.append(sequence.slot)
+        sequence.encoder_outputs.clear()
         if adapter := sequence.request.adapter:
             self.adapters -= Counter([adapter])
         sequence.slot, sequence.block_table, sequence.prefilling = -1, [], True

@@ -65,7 +65,7 @@ class StateManager:
             self.resume(sequence, snapshot)  # first, or `allocate` might evict it
         slots.own = self.pool.allocate()
         if self._caching:
-            slots.prompt = self._hashes(sequence, 0, (len(sequence.tokens) - 1) // self._block_size)
+            slots.prompt = sequence.block_hashes.of_first_group(0, (len(sequence.tokens) - 1) // self._block_size)
             self._prompts.update(slots.prompt)
 
     def resume(self, sequence: Sequence, slot: int) -> None:
@@ -137,7 +137,7 @@ class StateManager:
     def _wanted_snapshots(self, sequence: Sequence, start: int, end: int) -> Iterable[tuple[int, bytes]]:
         size, first = self._block_size, start // self._block_size
         hinted = {position - position % size for position in sequence.request.snapshot_positions}
-        hashes = [*self._hashes(sequence, first, min(end + size, len(sequence.tokens)) // size), b""]
+        hashes = [*sequence.block_hashes.of_first_group(first, min(end + size, len(sequence.tokens)) // size), b""]
         for index in range(first, end // size):
             length, (own, following) = (index + 1) * size, hashes[index - first : index - first + 2]
             # A prompt's own last block counts as a parting too.
@@ -149,7 +149,7 @@ class StateManager:
     def _replace_output_snapshot(self, sequence: Sequence, slot: int, length: int) -> None:
         """A long output would otherwise push every other snapshot out of the cache."""
         slots, index = self._slots[sequence], length // self._block_size - 1
-        [block_hash] = self._hashes(sequence, index, index + 1)
+        [block_hash] = sequence.block_hashes.of_first_group(index, index + 1)
         if self.pool.cache_block(slot, block_hash):
             if (earlier := self.pool.find(slots.output_snapshot)) is not None and self.pool.num_idle([earlier]):
                 self.pool.evict([earlier])
@@ -161,9 +161,3 @@ class StateManager:
             if not self._prompts[block_hash]:
                 del self._prompts[block_hash]
         slots.prompt = []
-
-    @staticmethod
-    def _hashes(sequence: Sequence, first: int, stop: int) -> list[bytes]:
-        """A snapshot has the hash of its last block in the first cache group."""
-        hashes = sequence.block_hashes.hashes(first, stop)
-        return hashes[:: len(hashes) // (stop - first)] if hashes else []

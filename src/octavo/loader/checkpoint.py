@@ -7,14 +7,16 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from octavo.config.settings import EngineSettings
+from octavo.config.settings import EngineSettings, Quantization
+from octavo.config.speculative import SpeculativeConfig, parse_speculative_config
 from octavo.config.values import env_is_true
 from octavo.core.errors import StartupError, UnsupportedArchitectureError
 from octavo.loader.config import MODULES_FILE, apply_pooler_config, read_config, read_pooler_config
+from octavo.loader.drafter import DraftModel
 from octavo.loader.files import read_optional_json
 from octavo.loader.hub import gguf_name, needs_download, resolve_gguf, resolve_model
 from octavo.loader.quantized import QuantizedSafetensors, matrix_of
@@ -29,6 +31,7 @@ from octavo.models.program import MoE
 logger = logging.getLogger(__name__)
 
 _COMPARE_CHUNK_ROWS = 4096
+_MAX_VOCAB_PADDING = 512  # models with one tokenizer pad their embeddings to different sizes
 # Tensors that can be all zeros in an intact checkpoint: pruned experts, the output projections of layers that were
 # added after training, and RoBERTa's unused token type embedding.
 _MAY_BE_ZERO = re.compile(r"\.(experts|gate|o_proj|down_proj|c_proj|output\.dense|token_type_embeddings)\.|bias$")
@@ -43,6 +46,7 @@ class Checkpoint:
     weights: WeightSource
     shapes: Mapping[str, Shape] | None  # of the stored tensors; None with dummy weights
     check_files: Callable[[], None] = lambda: None
+    drafter: DraftModel | None = None
 
     def require(self, expected: Mapping[str, Shape]) -> None:
         """Raise `StartupError` unless the files hold exactly these tensors and pass the integrity check."""
@@ -71,7 +75,34 @@ class Checkpoint:
 
 
 def open_checkpoint(settings: EngineSettings) -> Checkpoint:
-    """Find or download the model, and read its config and the headers of its weights."""
+    """Find or download the model and any drafter, and read their configs and the headers of their weights."""
+    checkpoint, speculation = _open_model(settings), parse_speculative_config(settings)
+    if speculation and speculation.method == "draft_model":
+        return replace(checkpoint, drafter=_open_draft_model(checkpoint, settings, speculation))
+    return checkpoint
+
+
+def _open_draft_model(target: Checkpoint, settings: EngineSettings, speculation: SpeculativeConfig) -> DraftModel:
+    assert speculation.model
+    own = {"model": speculation.model, "revision": speculation.revision, "tokenizer": None, "hf_overrides": None}
+    draft = _open_model(replace(settings, **own, max_model_len=None, runner="auto"))  # type: ignore[arg-type]
+    config = replace(draft.config, encoder=None)
+    if config.pooling or abs(config.vocab_size - target.config.vocab_size) > _MAX_VOCAB_PADDING:
+        raise StartupError(
+            f"--speculative-config: {draft.name} cannot draft for {target.name}: choose a smaller model that generates "
+            f"text with the same tokenizer (their vocabularies have {config.vocab_size} and {target.config.vocab_size} "
+            "tokens)"
+        )
+    program = build_program(config)
+    draft.require(program.shapes | (draft.config.encoder.shapes if draft.config.encoder else {}))
+    context = min(config.context, speculation.max_model_len or config.context)
+    quantization = (
+        cast(Quantization, speculation.quantization) if speculation.quantization in ("int8", "int4") else None
+    )
+    return DraftModel("draft_model", draft.name, program, draft.weights, context, quantization)
+
+
+def _open_model(settings: EngineSettings) -> Checkpoint:
     dummy, gguf = settings.load_format == "dummy", None
     if _is_gguf(settings.model):
         if dummy:

@@ -14,6 +14,7 @@ from octavo.models.config import ModelConfig, PoolingConfig
 from octavo.models.config_dict import ConfigDict
 
 MODULES_FILE = "modules.json"
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 SENTENCE_BERT_FILE = "sentence_bert_config.json"
 SENTENCE_TRANSFORMERS_FILE = "config_sentence_transformers.json"
 
@@ -35,12 +36,22 @@ def read_config(
         hf = family.normalize_config(content, overrides)
         pooling, quantization = _read_pooling(folder, hf, family.is_encoder, runner), read_quantization(folder, hf)
         config = replace(family.parse(hf, max_model_len), family=family.model_type, quantization=quantization)
+        if family.make_encoder and not pooling:
+            config = replace(config, encoder=family.make_encoder(config, hf, _read_processor(folder)))
     except StartupError as error:
         raise type(error)(f"{path}{' with --hf-overrides' if overrides else ''}: {error}") from None
     if pooling is None:
         return config
     context = min(config.context, max_model_len or pooling.context or config.context)
     return replace(config, pooling=pooling, context=context, tie_word_embeddings=False)
+
+
+def _read_processor(folder: Path) -> ConfigDict:
+    """Transformers 5 nests in the first file what Transformers 4 keeps in the second."""
+    nested, flat = (_read_optional(folder / name) for name in PROCESSOR_FILES)
+    return (
+        flat | nested.content | nested.section("image_processor").content | nested.section("feature_extractor").content
+    )
 
 
 def _read_pooling(folder: Path, hf: ConfigDict, is_encoder: bool, runner: str) -> PoolingConfig | None:

@@ -1,6 +1,5 @@
 """Presents a checkpoint under the model's names, and reads only the needed part of a fused or stacked tensor."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
@@ -12,8 +11,6 @@ from octavo.loader.weights import ALL_ROWS, Index, QuantFormat, QuantizedWeight,
 from octavo.models import families
 from octavo.models.config import ModelConfig, TensorType
 from octavo.models.family import Shape, TensorView
-
-logger = logging.getLogger(__name__)
 
 _CHUNK_VALUES = 1 << 26  # of a stored matrix, at a time, when only some of its columns are needed
 
@@ -55,10 +52,11 @@ class MappedWeights:
         self._source, self._stored_shapes = source, source.shapes
         self.views: dict[str, TensorView] = {}
         mapper = families()[config.family].weights_mapper(config)
-        if vision := sum(map(mapper.is_vision, self._stored_shapes)):
-            logger.info("Image inputs are not supported, so %d vision tensors of %s are skipped", vision, self.name)
+        wanted = config.encoder.shapes if config.encoder else {}
         for stored, shape in self._stored_shapes.items():
             for name, view in mapper.map(stored, shape, config):
+                if mapper.is_vision(stored) and name not in wanted:
+                    continue
                 if (first := self.views.setdefault(name, view)) is not view:
                     raise StartupError(
                         f"{self.name} holds both {first.stored_name} and {stored}: export the model again"

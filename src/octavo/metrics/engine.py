@@ -13,9 +13,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from octavo.config.settings import EngineSettings
+from octavo.config.speculative import parse_speculative_config
 from octavo.core.events import FinishReason, OffloadStats, RequestStats, StepStats
 from octavo.core.executor import Capacity, DeviceUsage
-from octavo.sampling.spec_decode import parse_speculative_config
 
 # vLLM's buckets, so that a dashboard can sum histograms over vLLM and octavo servers.
 _REQUEST_LATENCY_BUCKETS = (

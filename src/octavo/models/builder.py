@@ -11,6 +11,7 @@ from octavo.models.program import (
     CausalConv1d,
     Concat,
     Embedding,
+    Features,
     GatedDeltaRule,
     GatedLinear,
     LayerNorm,
@@ -41,6 +42,9 @@ class ProgramBuilder:
 
     def embedding(self, table: Weight, **options: Any) -> Value:
         return self.add(Embedding(Value(table.shape[1]), table, **options))
+
+    def features(self, width: int, x: Value | None = None, **options: Any) -> Value:
+        return self.add(Features(Value(width), x, **options))
 
     def rms_norm(self, x: Value, weight: Weight, eps: float, residual: Value | None = None, groups: int = 1) -> Value:
         return self.add(RMSNorm(Value(x.width), x, weight, eps, residual=residual, groups=groups))
@@ -107,7 +111,7 @@ class ProgramBuilder:
         return self.add(SelectiveScan(out, xbc, self._num_recurrent, dt, heads, a_log, dt_bias, skip, dt_limits))
 
     def build(self, outputs: Outputs, pooling: PoolingType | None = None, overflows_float16: bool = False) -> Program:
-        vocab_size = next(op.table.shape[0] for op in self._ops if isinstance(op, Embedding))
+        vocab_size = next((op.table.shape[0] for op in self._ops if isinstance(op, Embedding)), 1)
         return Program.of(self._ops, outputs, pooling, vocab_size, overflows_float16)
 
     @property

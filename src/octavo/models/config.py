@@ -7,6 +7,7 @@ from typing import Literal
 from octavo.core.batch import PoolingType
 from octavo.core.errors import StartupError
 from octavo.models.config_dict import ConfigDict
+from octavo.models.encoder import Encoder
 from octavo.models.program import Activation, AttentionHeads, Routing, StateHeads
 from octavo.models.rope import LAYER_TYPES, RopeConfig, read_rope
 
@@ -106,6 +107,7 @@ class ModelConfig:
     family: str = ""  # Transformers' `model_type`
     quantization: QuantizationConfig | None = None
     pooling: PoolingConfig | None = None  # None if the model generates text
+    encoder: Encoder | None = None  # None if it takes only text, or is served so
 
 
 def upper_layers_slide(hf: ConfigDict, layer: int) -> bool:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from octavo.models.builder import ProgramBuilder
 from octavo.models.config import ModelConfig, parse_config
 from octavo.models.config_dict import ConfigDict
+from octavo.models.encoder import Encoder
 from octavo.models.program import Outputs
 from octavo.models.rope import apply_overrides
 
@@ -74,7 +75,7 @@ class WeightsMapper:
 
     renames: Mapping[str, str] = field(default_factory=dict)  # applied in order
     # Searched for in the stored name.
-    vision: str | None = None  # the vision and audio towers, which are not loaded
+    vision: str | None = None  # the vision and audio towers, of which only the tensors of `config.encoder` are loaded
     interleaved: str | None = None  # queries and keys for a RoPE that rotates adjacent pairs
     # Searched for in the new name.
     ignored: str | None = None
@@ -92,7 +93,11 @@ class WeightsMapper:
     def map(self, stored_name: str, shape: Shape, config: ModelConfig) -> Iterator[tuple[str, TensorView]]:
         """Yield the name and view of each weight in a stored tensor."""
         name, view = self._rename(stored_name), TensorView(stored_name, shape)
-        if self.is_vision(stored_name) or _matches(self.ignored, name) or (config.pooling and name == LM_HEAD):
+        if (
+            (self.is_vision(stored_name) and not config.encoder)
+            or _matches(self.ignored, name)
+            or (config.pooling and name == LM_HEAD)
+        ):
             return
         if config.pooling and name.startswith(("layers.", "embed_tokens.", "norm.")):  # saved without an LM head
             name = f"model.{name}"
@@ -166,6 +171,8 @@ class Family:
     defaults: Mapping[str, Any] = field(default_factory=dict)  # Transformers' values for keys that a config omits
     aliases: Mapping[str, str] = field(default_factory=dict)  # the family's config keys, mapped to Llama's
     weights_mapper: Callable[[Any], WeightsMapper] = lambda config: WeightsMapper()
+    # For images or audio: takes the parsed config, config.json and the processor's config. None if it has no tower.
+    make_encoder: Callable[[Any, ConfigDict, ConfigDict], Encoder | None] | None = None
     is_encoder: bool = False
     overflows_float16: bool = False
 

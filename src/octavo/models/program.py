@@ -4,7 +4,7 @@ A `Value` is a matrix with one row for each token in the batch. Weights are only
 and chooses their layout.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import ClassVar, Literal, TypeVar
 
@@ -13,9 +13,13 @@ from octavo.core.batch import PoolingType
 # `relu2` is relu(x) squared. `swiglu_oai` is gpt-oss's, and only gates: g * sigmoid(1.702 * g) * (u + 1), where
 # g = min(gate, 7) and u = clamp(up, -7, 7).
 Activation = Literal["silu", "gelu", "gelu_tanh", "tanh", "sigmoid", "relu2", "swiglu_oai"]
-# An input holds one integer for each token in the batch.
-InputName = Literal["input_ids", "positions", "token_type_ids"]
-OutputName = Literal["logits", "hidden_states"]
+# An input holds one integer for each token in the batch, except that "features" is `ForwardBatch.features`.
+InputName = Literal["input_ids", "positions", "token_type_ids", "features"]
+# The first two are computed for the logit rows, and "aux_hidden_states" for all rows. Beside "logits", either of the
+# others must come from an op of its own, which no other op reads.
+OutputName = Literal["logits", "hidden_states", "aux_hidden_states"]
+
+ALL_POSITIONS = range(1 << 30)
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +52,7 @@ class RotaryEmbedding:
     # Llama 4's attention temperature: queries are multiplied by 1 + beta * ln(1 + p // period).
     temperature_beta: float = 0.0
     temperature_period: int = 1
+    axes: tuple[int, ...] = ()  # for each frequency, the axis of `ForwardBatch.position_ids` that gives p; or all 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,18 +141,32 @@ class Op:
 
 @dataclass(frozen=True, slots=True)
 class Embedding(Op):
-    """out = table[input_ids] * scale + positions[positions] + token_types[token_type_ids]"""
+    """out = table[input_ids] * scale + positions[positions - position_offset] + token_types[token_type_ids]"""
 
     table: Weight
     scale: float = 1.0
     positions: Weight | None = None
     token_types: Weight | None = None
+    position_offset: int = 0
 
     @property
     def inputs(self) -> tuple[InputName, ...]:
         """One for each table, in order."""
         optional: dict[InputName, Weight | None] = {"positions": self.positions, "token_type_ids": self.token_types}
         return "input_ids", *(name for name, table in optional.items() if table)
+
+
+@dataclass(frozen=True, slots=True)
+class Features(Op):
+    """out = `ForwardBatch.features` from `first_column` on, in the rows that have any, and x in the others."""
+
+    x: Value | None = None  # None is zeros
+    first_column: int = 0
+    adds: bool = False  # add the features to x, rather than replace it
+
+    @property
+    def inputs(self) -> tuple[InputName, ...]:
+        return ("features",)
 
 
 @dataclass(frozen=True, slots=True)
@@ -246,7 +265,11 @@ class MoE(Op):
 
 @dataclass(frozen=True, slots=True)
 class Attention(Op):
-    """Apply the norms and RoPE, write keys and values to the KV cache, and attend."""
+    """Apply the norms and RoPE, write keys and values to the KV cache, and attend. With no query heads it only writes.
+
+    A causal row sees the positions up to its own, and any other row its whole span. The window and `key_range` narrow
+    that, but a row always sees the last position that is left.
+    """
 
     # All query heads, then all key heads, then all value heads. MLA has no value heads, and `shares_kv` only queries.
     qkv: Value
@@ -254,7 +277,7 @@ class Attention(Op):
     heads: AttentionHeads
     rope: RotaryEmbedding
     scale: float
-    sliding_window: int | None  # position p attends to p - sliding_window + 1 ... p
+    sliding_window: int | None  # a row sees only positions less than this far from its own
     softcap: float | None = None  # of the scaled scores, as in `Linear`
     qk_norms: tuple[Weight, ...] = ()  # empty, or the weights of a per-head RMSNorm for the queries and for any keys
     eps: float = 0.0
@@ -262,6 +285,13 @@ class Attention(Op):
     value_norm: bool = False  # a per-head RMSNorm with no weight
     sinks: Weight | None = None  # for each query head, one more logit in the softmax. It has no value and no scale
     shares_kv: bool = False  # it writes nothing, and reads what the earlier op with the same `layer` wrote
+    key_range: range = ALL_POSITIONS  # tells an encoder's positions (cross-attention) from the decoder's
+    # If not 0, a causal row sees up to its `ForwardBatch.last_visible`: the end of an image of at most so many tokens.
+    bidirectional_tokens: int = 0
+    # As in T5: position_bias[buckets[key position - query position + len(buckets) // 2], head] is added to the scaled
+    # score. Larger distances take the first or last bucket.
+    position_bias: Weight | None = None
+    buckets: tuple[int, ...] = ()
 
     mixes_tokens: ClassVar[bool] = True
 
@@ -383,6 +413,11 @@ def operands_of(op: Op) -> tuple[Value, ...]:
     return tuple(_fields_of_type(op, Value))
 
 
+def feature_width(ops: Iterable[object]) -> int:
+    """How many columns of features the ops read."""
+    return max((op.first_column + op.out.width for op in ops if isinstance(op, Features)), default=0)
+
+
 def weights_of(op: Op) -> tuple[Weight, ...]:
     return tuple(_fields_of_type(op, Weight))
 
@@ -398,17 +433,20 @@ class Program:
     pooling: PoolingType | None
     vocab_size: int
     overflows_float16: bool = False
+    single_cache_group: bool = False  # even sliding window layers keep all keys and values
 
     @staticmethod
     def of(
         ops: Sequence[Op], outputs: Outputs, pooling: PoolingType | None, vocab_size: int, overflows_float16: bool
     ) -> "Program":
-        split = 1 + max(index for index, op in enumerate(ops) if op.mixes_tokens or op.inputs)
+        aux = outputs.get("aux_hidden_states")
+        split = 1 + max(index for index, op in enumerate(ops) if op.mixes_tokens or op.inputs or op.out is aux)
         body, tail = tuple(ops[:split]), tuple(ops[split:])
-        needed = {*outputs.values(), *(value for op in tail for value in operands_of(op))}
+        needed = {*outputs.values(), *(value for op in tail for value in operands_of(op))} - {aux}
         tail_operands = tuple(op.out for op in body if op.out in needed)
         program = Program(body, tail_operands, tail, outputs, pooling, vocab_size, overflows_float16)
-        assert tail and tail[-1].out is program.output, "the backends sample or pool the result of the last op"
+        assert ops[-1].out is program.output, "the backends sample or pool the result of the last op"
+        assert tail or program.output is aux
         return program
 
     @property
@@ -421,8 +459,22 @@ class Program:
 
     @property
     def output(self) -> Value:
-        """The output that is sampled or pooled."""
-        return self.outputs.get("logits") or self.outputs["hidden_states"]
+        """The output that is sampled or pooled, if there is one."""
+        return self.outputs.get("logits") or self.outputs.get("hidden_states") or self.outputs["aux_hidden_states"]
+
+    @property
+    def min_chunk(self) -> int:
+        """How many tokens of one prompt a step must be able to hold."""
+        return max((op.bidirectional_tokens for op in self.attentions), default=0)
+
+    @property
+    def feature_width(self) -> int:
+        return feature_width(self.body)
+
+    @property
+    def encoder_length(self) -> int:
+        """As in `Capacity`."""
+        return max((op.position_offset for op in self.body if isinstance(op, Embedding)), default=0)
 
     @property
     def cache_specs(self) -> tuple[CacheSpec, ...]:

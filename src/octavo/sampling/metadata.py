@@ -1,12 +1,13 @@
 """Builds each step's `SamplingMetadata`: the sampling parameters of every logit row."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from octavo.core.batch import NO_TOKEN, Floats, Ints, LogitEdits, SamplingMetadata
-from octavo.core.request import Request
+from octavo.core.request import Request, SamplingConfig
 from octavo.sampling.penalties import LogitEditsBuilder, PenaltyState, needs_penalty_state
 from octavo.scheduler.batch import ScheduledBatch
 
@@ -24,6 +25,7 @@ class _SamplingArrays(NamedTuple):
     seeds: NDArray[np.uint64]
     given: Ints
     logprobs: Ints
+    first_timestamps: Ints
 
 
 class SamplingMetadataBuilder:
@@ -39,7 +41,9 @@ class SamplingMetadataBuilder:
             seeds=np.zeros(slots, np.uint64),
             given=np.full(slots, NO_TOKEN, np.int32),
             logprobs=np.full(slots, -1, np.int32),
+            first_timestamps=np.zeros(slots, np.int32),
         )
+        self._has_timestamps = False  # whether any request so far had the rule
         self._row_slots: list[int] | None = None
         self._by_row = self._by_slot
 
@@ -65,23 +69,26 @@ class SamplingMetadataBuilder:
             index = np.array(slots, np.intp)
             self._row_slots, self._by_row = slots, _SamplingArrays._make([column[index] for column in self._by_slot])
 
-        temperature, top_p, top_k, min_p, seeds, given, logprobs = self._by_row
+        temperature, top_p, top_k, min_p, seeds, given, logprobs, first_timestamps = self._by_row
         if scoring:
             given, logprobs = given.copy(), logprobs.copy()
             _set_prompt_logprobs(batch, given, logprobs)
         edits = self._logit_edits(batch) if has_penalties else None
         return SamplingMetadata(
-            temperature, top_p, top_k, min_p, seeds, np.array(positions, np.int32), given, logprobs, edits
+            *(temperature, top_p, top_k, min_p, seeds, np.array(positions, np.int32), given, logprobs, edits),
+            first_timestamps=first_timestamps if self._has_timestamps else None,
         )
 
     def _fill_slot(self, slot: int, request: Request, rows: int) -> None:
         sampling, arrays = request.sampling, self._by_slot
-        arrays.temperature[slot] = sampling.temperature if sampling.temperature >= _MIN_TEMPERATURE else 0
+        arrays.temperature[slot] = _temperature(sampling)
         arrays.top_p[slot] = sampling.top_p
-        arrays.top_k[slot] = sampling.top_k if 0 < sampling.top_k < _MAX_TOP_K else 0
+        arrays.top_k[slot] = _top_k(sampling)
         arrays.min_p[slot] = sampling.min_p
         arrays.seeds[slot] = sampling.seed % 2**64
         arrays.logprobs[slot] = -1 if request.logprobs is None else request.logprobs
+        arrays.first_timestamps[slot] = sampling.first_timestamp
+        self._has_timestamps |= sampling.first_timestamp > 0
         self._penalties[slot] = PenaltyState(request) if rows and needs_penalty_state(request) else None
         self._row_slots = None
 
@@ -101,6 +108,26 @@ class SamplingMetadataBuilder:
                     state.advance(token)
                     builder.add(row, state)
         return builder.build()
+
+
+def draft_metadata(configs: list[SamplingConfig], positions: Ints) -> SamplingMetadata:
+    """A drafter takes the target's parameters and seeds. They then share their random draws, and agree more often."""
+    return replace(
+        SamplingMetadata.greedy(positions),
+        temperature=np.array([_temperature(each) for each in configs], np.float32),
+        top_p=np.array([each.top_p for each in configs], np.float32),
+        top_k=np.array([_top_k(each) for each in configs], np.int32),
+        min_p=np.array([each.min_p for each in configs], np.float32),
+        seeds=np.array([each.seed % 2**64 for each in configs], np.uint64),
+    )
+
+
+def _temperature(config: SamplingConfig) -> float:
+    return config.temperature if config.temperature >= _MIN_TEMPERATURE else 0
+
+
+def _top_k(config: SamplingConfig) -> int:
+    return config.top_k if 0 < config.top_k < _MAX_TOP_K else 0
 
 
 def _set_prompt_logprobs(batch: ScheduledBatch, given: Ints, logprobs: Ints) -> None:

@@ -1,4 +1,4 @@
-"""Speculative decoding without a draft model: n-gram (prompt lookup) and suffix proposals, and --speculative-config.
+"""Speculative decoding without a draft model: n-gram (prompt lookup) and suffix proposals.
 
 The proposer predicts that a request continues as it did the last time its latest tokens appeared. Tokens are stored as
 strings with one character per token, so `str.rfind` does the search and there is no index to build. Every prediction is
@@ -6,90 +6,16 @@ compared with the sampled token, even if the scheduler did not verify it. So the
 cost while speculation is not worthwhile.
 """
 
-import math
 from collections import deque
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
 
-from octavo.config.settings import EngineSettings
-from octavo.core.errors import StartupError
+from octavo.config.speculative import SpeculativeConfig
+from octavo.core.batch import SamplerOutput
 from octavo.core.sequence import Sequence
+from octavo.kv.manager import KVCacheManager
+from octavo.scheduler.batch import ScheduledBatch
 from octavo.scheduler.speculation import DraftProposal
-
-
-@dataclass(frozen=True, slots=True)
-class SpeculativeConfig:
-    """Upper bounds. The scheduler decides how many draft tokens to verify, from their cost and acceptance rate."""
-
-    most_tokens: int = 16
-    min_match: int = 2
-    max_match: int = 24  # a longer match predicts no better
-    max_spec_factor: float = math.inf  # draft tokens per matched token
-    min_token_prob: float = 0.1
-    max_cached_requests: int = 10_000
-
-
-# For each of vLLM's keys: the field of SpeculativeConfig, its type, and its minimum and maximum.
-_Keys = dict[str, tuple[str, type, float, float]]
-_COMMON: _Keys = {"num_speculative_tokens": ("most_tokens", int, 1, 256)}
-_METHODS: dict[str, _Keys] = {
-    "ngram": _COMMON
-    | {
-        "prompt_lookup_min": ("min_match", int, 1, 256),
-        "prompt_lookup_max": ("max_match", int, 1, 256),
-    },
-    "suffix": _COMMON
-    | {
-        "suffix_decoding_max_tree_depth": ("max_match", int, 1, 256),
-        "suffix_decoding_max_spec_factor": ("max_spec_factor", float, 0, 256),
-        "suffix_decoding_min_token_prob": ("min_token_prob", float, 0, 1),
-        "suffix_decoding_max_cached_requests": ("max_cached_requests", int, 0, 10**9),
-    },
-}
-
-
-def parse_speculative_config(settings: EngineSettings) -> SpeculativeConfig | None:
-    """None if speculative decoding is off."""
-    if settings.speculative_config is None:
-        return SpeculativeConfig() if settings.speculation else None
-    config = {key: value for key, value in settings.speculative_config.items() if value is not None}
-    method = _pop_method(config)
-    fields = dict(_read_field(method, key, value) for key, value in config.items())
-    if method == "ngram":
-        fields["max_cached_requests"] = 0
-    speculation = SpeculativeConfig(**fields)
-    if speculation.min_match <= speculation.max_match:
-        return speculation
-    if "min_match" not in fields:
-        return replace(speculation, min_match=speculation.max_match)
-    if "max_match" not in fields:
-        return replace(speculation, max_match=speculation.min_match)
-    raise StartupError("--speculative-config: prompt_lookup_min must not exceed prompt_lookup_max")
-
-
-def _pop_method(config: dict[str, Any]) -> str:
-    model = config.pop("model", None)
-    if model not in (None, "ngram", "[ngram]", "suffix"):
-        raise StartupError(
-            f'--speculative-config: draft models such as {model!r} are not supported: use "ngram" or "suffix"'
-        )
-    method = config.pop("method", model and model.strip("[]"))
-    if not isinstance(method, str) or method.lower() not in _METHODS:
-        raise StartupError(f'--speculative-config: the method must be "ngram" or "suffix", not {method!r}')
-    return method.lower()
-
-
-def _read_field(method: str, key: str, value: Any) -> tuple[str, Any]:
-    if key not in _METHODS[method]:
-        raise StartupError(
-            f"--speculative-config: the method {method} has no key {key!r}: it takes {', '.join(_METHODS[method])}"
-        )
-    name, kind, low, high = _METHODS[method][key]
-    if type(value) not in (int, kind) or not low <= value <= high:
-        what = "an integer" if kind is int else "a number"
-        raise StartupError(f"--speculative-config: {key} must be {what} from {low} to {high}, not {value!r}")
-    return name, value
-
 
 _END = chr(0x10FFFF)  # ends each cached output. No vocabulary is this large
 _MAX_CACHED_TOKENS = 32_768
@@ -140,6 +66,8 @@ class _Match:
 class SuffixProposer:
     """Serves both methods: `ngram` is `suffix` without the cache of earlier outputs."""
 
+    needs_aux_hidden_states = False
+
     def __init__(self, config: SpeculativeConfig) -> None:
         self._config = config
         self._cache = _OutputCache(config.max_cached_requests)
@@ -149,8 +77,10 @@ class SuffixProposer:
         self._search_budget = 0.0  # seconds left for searching
         self._turn = 0  # searches go round robin when the budget runs out
 
-    def propose(self, sequences: list[Sequence], step_seconds: float) -> list[DraftProposal]:
-        self._search_budget = min(self._search_budget, 0.0) + _SEARCH_SHARE * step_seconds
+    def propose(
+        self, sequences: list[Sequence], step_seconds: Callable[[int], float], kv_cache: KVCacheManager
+    ) -> list[DraftProposal]:
+        self._search_budget = min(self._search_budget, 0.0) + _SEARCH_SHARE * step_seconds(0)
         turn = self._turn % len(sequences)
         proposals = []
         for sequence in sequences[turn:] + sequences[:turn]:
@@ -163,6 +93,9 @@ class SuffixProposer:
             if match and match.length:
                 proposals.append(self._draft(match, sequence))
         return proposals
+
+    def on_step(self, batch: ScheduledBatch, output: SamplerOutput) -> None:
+        """It reads the new tokens from the sequences when it next proposes."""
 
     def on_finished(self, sequence: Sequence) -> None:
         self._matches.pop(sequence, None)
@@ -187,7 +120,7 @@ class SuffixProposer:
             match.length += 1
 
     def _search(self, sequence: Sequence) -> _Match:
-        """Find the longest match. Ties go to the request's own tokens, and then to the max_len recent match."""
+        """Find the longest match. Ties go to the request's own tokens, and then to the most recent match."""
         match = self._matches.setdefault(sequence, _Match())
         text = match.text = match.text + _as_text(sequence.tokens[len(match.text) :])
         cached = self._cache.texts.get(sequence.request.cache_namespace, "")

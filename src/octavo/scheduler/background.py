@@ -24,7 +24,7 @@ class BackgroundQueue:
 
     def __init__(self, step_budget: StepBudget, kv_cache: KVCacheManager, preempt: Callable[[Sequence], None]) -> None:
         self._step_budget, self._kv_cache, self._preempt = step_budget, kv_cache, preempt
-        self._prefills = PrefillQueue(step_budget, kv_cache)
+        self.prefills = PrefillQueue(step_budget, kv_cache)
         self.waiting: RankedQueue[Sequence] = RankedQueue()
         self.running: list[Sequence] = []  # in order of admission; only the last can be prefilling
 
@@ -37,7 +37,7 @@ class BackgroundQueue:
             return
         self.running.remove(sequence)
         if sequence.prefilling:
-            self._prefills.sequences.remove(sequence)
+            self.prefills.sequences.remove(sequence)
         self._kv_cache.free(sequence)
 
     def fill(self, batch: ScheduledBatch, num_others: int, now: float) -> None:
@@ -49,20 +49,15 @@ class BackgroundQueue:
         if not self._add_decodes(batch, limit):
             return
         # A prompt is admitted only when a step has time for it, so no more sequences hold blocks than can decode.
-        while self._prefills.sequences or (self._fits(batch, 0, limit) and self._admit(num_others)):
-            sequence, alone = self._prefills.sequences[0], not batch.spans
+        while self.prefills.sequences or (self._fits(batch, 0, limit) and self._admit(num_others)):
+            sequence, alone = self.prefills.sequences[0], not batch.spans
             if sequence in self._kv_cache.restoring:
                 return
             self._kv_cache.advance_windows(sequence)
-            if not self._kv_cache.catch_up(sequence):
-                return
-            start = self._kv_cache.first_uncomputed(sequence)
-            room = sequence.num_allocated_tokens - start
-            if length := min(self._step_budget.prefill_length(sequence, start, batch.load, limit, alone), room):
-                self._prefills.add_chunk(batch, sequence, start, length, now)
+            self.prefills.add_chunk(batch, sequence, limit, alone, now)
             if sequence.prefilling:
                 return
-            self._prefills.sequences.remove(sequence)
+            self.prefills.sequences.remove(sequence)
 
     def _add_decodes(self, batch: ScheduledBatch, limit: float) -> bool:
         """Returns whether all of them found room."""
@@ -95,5 +90,5 @@ class BackgroundQueue:
             return False
         self.waiting.discard(sequence)
         self.running.append(sequence)
-        self._prefills.add(sequence)
+        self.prefills.add(sequence)
         return True

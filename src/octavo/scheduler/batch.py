@@ -1,6 +1,6 @@
 """What a step takes and gives: a `ScheduledBatch` of spans, and an `OutputBuffer` of events and statistics."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -8,6 +8,7 @@ from octavo.core.batch import NO_STATE, Floats, ForwardBatch, Ints, SamplerOutpu
 from octavo.core.events import Event, Finish, RequestStats, StepStats, TokenLogprobs
 from octavo.core.sequence import Sequence
 from octavo.kv.states import SpanStates, StateManager
+from octavo.scheduler import media
 from octavo.scheduler.cost_model import StepLoad
 
 _NO_SEGMENT = 2**31 - 1  # as the start of a second text: after every position
@@ -71,7 +72,7 @@ class ScheduledBatch:
                 span.states = states.plan_decode(span.sequence, span.start, span.start + len(span.tokens), promised)
         states.end_step()
 
-    def finalize(self, block_size: int, groups: int) -> None:
+    def finalize(self, block_size: int, groups: int, aux_hidden_states: bool = False) -> None:
         """Build the `ForwardBatch`."""
         spans = self.spans
         sequences = [span.sequence for span in spans]
@@ -86,6 +87,7 @@ class ScheduledBatch:
             span.sequence.logit_row = len(logit_rows) - 1
         adapters = [sequence.request.adapter for sequence in sequences]
         segments = [sequence.request.second_segment for sequence in sequences]
+        state_reads, state_writes = _state_slots(spans) if spans[0].states else (None, None)
         self._block_tables = [sequence.block_table for sequence in sequences]
         self.forward_batch = ForwardBatch(
             np.array(tokens, np.int32),
@@ -96,8 +98,28 @@ class ScheduledBatch:
             np.array(logit_rows, np.int32),
             np.array([start or _NO_SEGMENT for start in segments], np.int32) if any(segments) else None,
             tuple(adapters) if any(adapters) else (),
-            *(_state_slots(spans) if spans[0].states else ()),
+            state_reads,
+            state_writes,
+            wants_aux_hidden_states=aux_hidden_states,
         )
+        if any(sequence.request.media for sequence in sequences):
+            positions = self.forward_batch.positions()
+            self.forward_batch = replace(
+                self.forward_batch,
+                features=media.take_features(spans),
+                position_ids=media.position_ids(spans, positions),
+                last_visible=media.last_visible(spans, positions),
+                wants_aux_hidden_states=aux_hidden_states or any(each.request.aux_hidden_states for each in sequences),
+            )
+
+    def keep_aux_hidden_states(self, states: Floats) -> None:
+        """Copy the rows of the requests that asked for them."""
+        for span, end in zip(self.spans, np.cumsum(self.forward_batch.lengths).tolist(), strict=True):
+            sequence, count = span.sequence, len(span.tokens)
+            if sequence.request.aux_hidden_states and not span.stale:
+                if sequence.aux_hidden_states is None:
+                    sequence.aux_hidden_states = np.zeros((sequence.max_length, states.shape[1]), np.float32)
+                sequence.aux_hidden_states[span.start : span.start + count] = states[end - count : end]
 
     def written_blocks(self, block_size: int, groups: int) -> list[int]:
         blocks: list[int] = []
@@ -169,6 +191,7 @@ class OutputBuffer:
                 stats.queried_tokens += len(request.prompt_ids)
         sequence.last_token_time = now
         stats.generated_tokens += len(tokens)
+        states = sequence.aux_hidden_states if finish else None
         self.events.append(
             Event(
                 request.id,
@@ -177,7 +200,7 @@ class OutputBuffer:
                 logprobs,
                 prompt_logprobs,
                 finish,
-                None,
+                None if states is None else states[: len(sequence.tokens) - bool(tokens)],
                 scheduled,
             )
         )

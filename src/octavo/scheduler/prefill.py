@@ -1,9 +1,12 @@
 """Chunked prefill: the order in which running sequences are prefilled, and the size of their chunks."""
 
 from bisect import insort
+from collections.abc import Iterator
 
+from octavo.core.media import MediaItem
 from octavo.core.sequence import Sequence
 from octavo.kv.manager import KVCacheManager
+from octavo.scheduler import media
 from octavo.scheduler.batch import ScheduledBatch, Span
 from octavo.scheduler.cost_model import StepBudget
 from octavo.scheduler.fairness import PrefillPlan
@@ -47,27 +50,45 @@ class PrefillQueue:
             # With no decodes, the budget protects the TTFT of the prompts that finish in this step.
             decodes = plan.decoding if plan.decoding.rows else batch.load
             budget = min(self._step_budget.budget(decodes), plan.limit)
-            if not self._kv_cache.catch_up(sequence):
+            length = self.add_chunk(batch, sequence, budget, not finished, now)
+            if length is None:
                 continue
-            start = self._kv_cache.first_uncomputed(sequence)
-            if not (room := sequence.num_allocated_tokens - start):  # it waits for sliding window blocks
-                continue
-            length = min(self._step_budget.prefill_length(sequence, start, batch.load, budget, not finished), room)
-            if not length:
-                break
-            self.add_chunk(batch, sequence, start, length, now)
             if sequence.prefilling:
                 break
             finished.append(sequence)
         for sequence in finished:
             self.sequences.remove(sequence)
 
-    def add_chunk(self, batch: ScheduledBatch, sequence: Sequence, start: int, length: int, now: float) -> None:
-        """If that is the last chunk, the caller must remove the sequence from `sequences`."""
-        if sequence.scheduled_time is None:
-            sequence.scheduled_time = now
-        self._add_span(batch, sequence, start, start + length)
-        sequence.prefilling = sequence.num_computed_tokens < len(sequence.tokens)
+    def add_chunk(
+        self, batch: ScheduledBatch, sequence: Sequence, budget: float, first: bool, now: float
+    ) -> int | None:
+        """Add as many tokens as the budget allows, and return their number, or None if the sequence must wait.
+
+        `first` is as in `StepBudget.prefill_length`. After the last chunk, the caller removes it from `sequences`.
+        """
+        if not self._kv_cache.catch_up(sequence):
+            return None
+        start = self._kv_cache.first_uncomputed(sequence)
+        # It may be waiting for sliding window blocks, or for the encoder.
+        if not (room := min(sequence.num_allocated_tokens - start, media.num_ready_tokens(sequence, start))):
+            return None
+        length = min(self._step_budget.prefill_length(sequence, start, batch.load, budget, first), room)
+        max_length = min(room, self._step_budget.capacity.rows - batch.load.rows) if first else length
+        if length := media.fit_chunk(sequence, start, length, max_length):
+            if sequence.scheduled_time is None:
+                sequence.scheduled_time = now
+            self._add_span(batch, sequence, start, start + length)
+            sequence.prefilling = sequence.num_computed_tokens < len(sequence.tokens)
+        return length
+
+    def media_to_encode(self) -> Iterator[tuple[Sequence, MediaItem]]:
+        """For each sequence in order, the first item within a step's reach that has not been encoded."""
+        for sequence in self.sequences:
+            if sequence.request.media and sequence not in self._kv_cache.restoring:
+                start = self._kv_cache.first_uncomputed(sequence)
+                item = media.next_to_encode(sequence, start)
+                if item and item.start < start + self._step_budget.capacity.rows:
+                    yield sequence, item
 
     def _insert(self, queue: list[Sequence], sequence: Sequence, start: int) -> None:
         sequence.prefill_deadline = self._num_prefilled_tokens + _OVERTAKE_FACTOR * (len(sequence.tokens) - start)
@@ -82,7 +103,7 @@ class PrefillQueue:
         self._num_prefilled_tokens += end - start
 
         pooling = self._step_budget.capacity.pooling
-        if pooling == "mean":
+        if pooling in ("mean", "all"):
             logits = end - start
         else:
             first_logit = len(sequence.prompt_logprobs) if sequence.scoring else len(sequence.tokens) - 1

@@ -26,6 +26,7 @@ from octavo.core.errors import InvalidRequestError
 from octavo.core.events import CLIENT_ABORTED, QUEUE_TIMED_OUT, TTFT_REJECTED, Event, Finish, Shortage, StepStats
 from octavo.core.executor import Capacity
 from octavo.core.lora import LoRAAdapter
+from octavo.core.media import MediaItem
 from octavo.core.request import Request
 from octavo.core.sequence import ConstraintState, Rank, Sequence
 from octavo.kv.manager import KVCacheManager
@@ -126,28 +127,41 @@ class Scheduler:
         prefill_plan = share_step(batch, self._prefills.ready(), self._tenants, self._step_budget)
         if prefill_plan.prefills:
             self._prefills.schedule(batch, prefill_plan._replace(decoding=average) if average else prefill_plan, now)
-        elif batch.spans and self._proposer and (drafts := choose_drafts(batch, self._proposer, self._step_budget)):
-            batch.needs_sync = stages == 1  # a micro-batch has no sequence with a token in flight
-            if stages > 1 or not self._in_flight:  # otherwise the drafts are one token behind; the next step can draft
-                add_drafts(batch, drafts, self.kv_cache)
+        elif batch.spans and self._proposer:
+            self._speculate(batch, self._proposer)
         if batch.spans:
             self._tenants.charge_step(batch, self._prefills.sequences)
         if self._background and not starting and self._leaves_room(batch):
             self._background.fill(batch, len(self._running), now)
         if not batch.spans:
-            if self._prefills.sequences and not self._in_flight and not self.kv_cache.restoring:
-                # All wait for blocks that none of them will free.
-                self._preempt(self._victim())
+            self._break_deadlock()
             return None
         if self.kv_cache.states:
             batch.plan_states(self.kv_cache.states)
-        batch.finalize(self.kv_cache.block_size, self.kv_cache.groups)
+        wants_hidden_states = bool(self._proposer and self._proposer.needs_aux_hidden_states)
+        batch.finalize(self.kv_cache.block_size, self.kv_cache.groups, wants_hidden_states)
         self._in_flight += 1
         return batch
+
+    def media_to_encode(self) -> list[tuple[Sequence, MediaItem]]:
+        """What prefill needs from the encoder, the most urgent first."""
+        return list(self._prefills.media_to_encode()) or list(self._background.prefills.media_to_encode())
+
+    def spare_seconds(self, batch: ScheduledBatch | None) -> float:
+        """The part of this step's budget that is left for the encoder."""
+        if batch is None:
+            return math.inf
+        decodes = [span.start + 1 for span in batch.spans if not span.prefill]
+        budget = self._step_budget.budget(StepLoad.decoding(len(decodes), sum(decodes)))
+        return budget - self._step_budget.cost.seconds(batch.load)
 
     def commit(self, batch: ScheduledBatch, output: SamplerOutput, now: float) -> None:
         self._in_flight -= 1
         self._outputs.stats.batch_size = len(batch.spans)
+        if self._proposer:
+            self._proposer.on_step(batch, output)
+        if output.aux_hidden_states is not None:
+            batch.keep_aux_hidden_states(output.aux_hidden_states)
         sampled, row = output.tokens.tolist(), 0
         for span in batch.spans:
             if not span.stale:
@@ -228,6 +242,17 @@ class Scheduler:
                 return False
         self.kv_cache.append_blocks(sequence, sequence.num_computed_tokens + 1)
         return True
+
+    def _speculate(self, batch: ScheduledBatch, proposer: DraftProposer) -> None:
+        if drafts := choose_drafts(batch, proposer, self._step_budget, self.kv_cache):
+            batch.needs_sync = self._capacity.stages == 1  # a micro-batch has no sequence with a token in flight
+            if not (batch.needs_sync and self._in_flight):  # otherwise they are one token behind; the next step drafts
+                add_drafts(batch, drafts, self.kv_cache)
+
+    def _break_deadlock(self) -> None:
+        """Nothing can run. If nothing is on its way either, the prompts wait for blocks that none of them will free."""
+        if self._prefills.sequences and not (self._in_flight or self.kv_cache.restoring or self.media_to_encode()):
+            self._preempt(self._victim())
 
     def _leaves_room(self, batch: ScheduledBatch) -> bool:
         """Drafts take the spare time of a step. An empty step would delay the sequences that are in flight."""
@@ -310,9 +335,11 @@ class Scheduler:
         complete = end == len(sequence.tokens)
         if complete:
             self._predictor.on_first_token(sequence, now)
-        if output.vectors is not None:
+        if self._capacity.pooling and output.vectors is not None:
             if complete:
-                self._outputs.add_vector(sequence, output.vectors[row : row + span.logits].mean(0), output, now)
+                vectors = output.vectors[row : row + span.logits]
+                pooled = vectors.copy() if self._capacity.pooling == "all" else vectors.mean(0)
+                self._outputs.add_vector(sequence, pooled, output, now)
                 self._finish(sequence)
             return
         scored = len(sampled) - 1 if complete else len(sampled)

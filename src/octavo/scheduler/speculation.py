@@ -1,7 +1,9 @@
 """Speculative decoding: decides how many of a `DraftProposer`'s tokens are worth verifying in a step."""
 
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
+from octavo.core.batch import SamplerOutput
 from octavo.core.sequence import Sequence
 from octavo.kv.manager import KVCacheManager
 from octavo.scheduler.batch import ScheduledBatch
@@ -23,14 +25,26 @@ class DraftProposal(NamedTuple):
 
 
 class DraftProposer(Protocol):
-    def propose(self, sequences: list[Sequence], step_seconds: float) -> list[DraftProposal]:
-        """Propose draft tokens for some of the sequences. It must take a small fraction of `step_seconds`."""
+    needs_aux_hidden_states: bool
+
+    def propose(
+        self, sequences: list[Sequence], step_seconds: Callable[[int], float], kv_cache: KVCacheManager
+    ) -> list[DraftProposal]:
+        """Propose draft tokens for some of the sequences. `step_seconds` predicts the step with so many drafts.
+
+        While a sequence's last token is in flight, only the chances are used.
+        """
+
+    def on_step(self, batch: ScheduledBatch, output: SamplerOutput) -> None:
+        """A step's output has arrived, and is about to be committed."""
 
     def on_finished(self, sequence: Sequence) -> None:
         """The sequence has ended."""
 
 
-def choose_drafts(batch: ScheduledBatch, proposer: DraftProposer, step_budget: StepBudget) -> dict[Sequence, list[int]]:
+def choose_drafts(
+    batch: ScheduledBatch, proposer: DraftProposer, step_budget: StepBudget, kv_cache: KVCacheManager
+) -> dict[Sequence, list[int]]:
     """The drafts that maximize a decode step's expected tokens per second, if the gain is large enough."""
     capacity, cost, load = step_budget.capacity, step_budget.cost, batch.load
     spare_rows = min(capacity.rows, capacity.logit_rows) - load.rows
@@ -38,7 +52,11 @@ def choose_drafts(batch: ScheduledBatch, proposer: DraftProposer, step_budget: S
     doubling = cost.seconds(load.with_drafts(1 + load.rows, position)) - cost.seconds(load.with_drafts(1, position))
     if spare_rows <= 0 or doubling > _MAX_DOUBLING_COST * plain:
         return {}
-    proposals = proposer.propose([span.sequence for span in batch.spans], plain)
+
+    def step_seconds(count: int) -> float:
+        return cost.seconds(batch.load.with_drafts(count, position))
+
+    proposals = proposer.propose([span.sequence for span in batch.spans], step_seconds, kv_cache)
     candidates = [
         (probability, sequence, token)
         for sequence, tokens, chances in proposals

@@ -15,6 +15,7 @@ from octavo.core.executor import Capacity, DeviceInfo, DeviceUsage, Executor
 from octavo.core.platform import return_free_memory
 from octavo.distributed import open_executor
 from octavo.distributed.devices import choose_device
+from octavo.distributed.loading import estimate_memory
 from octavo.engine.client import AsyncEngineClient
 from octavo.engine.core import EngineCore
 from octavo.engine.input_processor import InputProcessor
@@ -33,7 +34,6 @@ from octavo.engine.startup import (
     ModelAssets,
     ModelInfo,
     check_settings,
-    estimate_memory,
     load_model,
     make_input_processor,
     model_info,

@@ -12,6 +12,7 @@ _LoraWeights: TypeAlias = tuple[int, _Floats | None, _Bytes, Sequence[_Bytes | N
 
 CHUNK: int
 KERNEL_BLOCK_SIZE: int
+TILE_TOKENS: int
 
 class Type(enum.Enum):
     float32 = 0
@@ -73,7 +74,7 @@ class Runtime:
         order: _Ints | None = None,
     ) -> Matrix: ...
     def pack(self, to: Matrix, weights: Source, up: Source | None, multipliers: _Floats) -> None: ...
-    def sample(self, logits: _Floats, vocabulary: int, /, *params_then_outputs: NDArray[Any]) -> None: ...
+    def sample(self, logits: _Floats, vocabulary: int, /, *params_then_outputs: NDArray[Any] | None) -> None: ...
 
 class Program:
     def __init__(
@@ -86,6 +87,7 @@ class Program:
         scale: float = 1,
         positions: Source | None = None,
         token_types: Source | None = None,
+        position_offset: int = 0,
     ) -> None: ...
     def norm(
         self,
@@ -110,7 +112,13 @@ class Program:
     ) -> None: ...
     def concat(self, out: _Floats, parts: Sequence[tuple[_Floats, int, int]], /) -> None: ...
     def cos_sin(
-        self, out: _Floats, frequencies: Sequence[float], magnitude: float, beta: float = 0, period: int = 1
+        self,
+        out: _Floats,
+        frequencies: Sequence[float],
+        magnitude: float,
+        beta: float = 0,
+        period: int = 1,
+        axes: Sequence[int] = (),
     ) -> None: ...
     def linear(
         self,
@@ -168,6 +176,10 @@ class Program:
         latent: int = 0,
         shares_kv: bool = False,
         sinks: _Floats | None = None,
+        first_key: int = 0,
+        end_key: int = ...,
+        bidirectional_media: bool = False,
+        position_bias: _Floats | None = None,
     ) -> None: ...
     def convolve(
         self,
@@ -196,6 +208,9 @@ class Program:
         dt_min: float = 0,
         dt_max: float = ...,
     ) -> None: ...
+    def features(self, out: _Floats, x: _Floats | None, width: int, first_column: int, adds: bool) -> None: ...
+    @property
+    def num_ops(self) -> int: ...
     def keep_logit_rows(self, buffers: Sequence[_Floats], /) -> None: ...
     def call(self, function: Callable[[int], None], /) -> None: ...
     def run(
@@ -209,5 +224,11 @@ class Program:
         adapters: _Ints | None = None,
         state_reads: _Ints | None = None,
         state_writes: _Ints | None = None,
+        feature_rows: _Ints | None = None,
+        features: _Floats | None = None,
+        position_ids: _Ints | None = None,
+        last_visible: _Ints | None = None,
+        *,
+        only_op: int = -1,
     ) -> None: ...
     def set_adapter(self, slot: int, ops: Sequence[_LoraWeights | None], exact: bool, /) -> None: ...

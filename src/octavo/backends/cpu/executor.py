@@ -1,14 +1,15 @@
 """Loads a program on the CPU, and runs its steps."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from octavo.backends.capacity import fit_capacity, int4_advice
+from octavo.backends.capacity import NOTHING_RESERVED, Reserved, fit_capacity, int4_advice
 from octavo.backends.cpu import _native, weight_cache
 from octavo.backends.cpu.cache_access import cache_access
 from octavo.backends.cpu.lowering import CpuCollectives, CpuKVCache, Lowering
@@ -29,9 +30,9 @@ from octavo.core.batch import (
     TokenBitmasks,
 )
 from octavo.core.errors import EngineError, StartupError
-from octavo.core.executor import CacheAccess, Capacity, DeviceInfo
+from octavo.core.executor import CacheAccess, Capacity, DeviceInfo, Executor
 from octavo.loader.weights import WeightSource
-from octavo.models.program import Program
+from octavo.models.program import OutputName, Program
 
 Machines = dict[tuple[str, int], _native.Runtime]
 
@@ -78,6 +79,7 @@ def sample(runtime: _native.Runtime, logits: Floats, vocab_size: int, metadata: 
         *(edits.stacked_bias_tables(vocab_size) if edits.tables else _NO_TABLES),
         *(masks.rows, masks.bits),
         *(tokens, scores.logprobs, scores.ranks, scores.top_ids, scores.top_logprobs),
+        metadata.first_timestamps,
     )
     return SamplerOutput(tokens, scores if max_logprobs >= 0 else None)
 
@@ -97,6 +99,8 @@ class _LoadedModel:
     slots: LoRASlots
     results: Floats
     width: int
+    outputs: dict[OutputName, Floats]  # without the buffers' padding
+    kv_cache: CpuKVCache
     collectives: CpuCollectives | None
     cache_access: Callable[[], CacheAccess]
 
@@ -110,20 +114,28 @@ class CpuExecutor:
         self._block_tables = capacity.block_tables()
 
     def submit(self, batch: ForwardBatch) -> object:
-        self._block_tables.update(batch)
-        loaded, spans = self._model(), (batch.starts, batch.lengths, self._block_tables.gather(batch))
-        tokens = loaded.collectives.local_token_ids(batch.tokens) if loaded.collectives else batch.tokens
-        adapters, states = loaded.slots.assign(batch), (batch.state_reads, batch.state_writes)
-        loaded.program.run(tokens, *spans, batch.logit_rows, batch.segment_starts, adapters, *states)
+        self._model().program.run(*self._arguments(batch))
+        return batch
+
+    def submit_in_parts(self, batch: ForwardBatch) -> Generator[None, None, object]:
+        program, arguments = self._model().program, self._arguments(batch)
+        for op in range(program.num_ops):
+            program.run(*arguments, only_op=op)
+            yield
         return batch
 
     def sample(self, step: object, metadata: SamplingMetadata) -> _ReadyOutput:
+        assert isinstance(step, ForwardBatch)
         loaded, rows = self._model(), len(metadata.temperature)
         if self.capacity.pooling:
-            return _ReadyOutput(
-                SamplerOutput(np.zeros(rows, np.int32), None, loaded.results[:rows, : loaded.width].copy())
-            )
-        return _ReadyOutput(sample(loaded.runtime, loaded.results, loaded.width, metadata))
+            vectors = loaded.results[:rows, : loaded.width].copy()
+            return _ReadyOutput(SamplerOutput(np.zeros(rows, np.int32), None, vectors))
+        output = sample(loaded.runtime, loaded.results, loaded.width, metadata)
+        if "hidden_states" in loaded.outputs:
+            output = replace(output, vectors=loaded.outputs["hidden_states"][:rows].copy())
+        if step.wants_aux_hidden_states:
+            output = replace(output, aux_hidden_states=loaded.outputs["aux_hidden_states"][: len(step.tokens)].copy())
+        return _ReadyOutput(output)
 
     def cache_access(self) -> CacheAccess:
         return self._model().cache_access()
@@ -133,6 +145,17 @@ class CpuExecutor:
 
     def close(self) -> None:
         self._loaded = None
+
+    def _arguments(self, batch: ForwardBatch) -> tuple[Any, ...]:
+        loaded = self._model()
+        self._block_tables.update(batch)
+        return (
+            loaded.collectives.local_token_ids(batch.tokens) if loaded.collectives else batch.tokens,
+            *(batch.starts, batch.lengths, self._block_tables.gather(batch), batch.logit_rows),
+            *(batch.segment_starts, loaded.slots.assign(batch), batch.state_reads, batch.state_writes),
+            *(batch.features or (None, None)),
+            *(batch.position_ids, batch.last_visible),
+        )
 
     def _model(self) -> _LoadedModel:
         if self._loaded is None:
@@ -146,19 +169,23 @@ def load(
     settings: EngineSettings,
     model_context: int,
     ranks: Communicator | None = None,
+    reserved: Reserved = NOTHING_RESERVED,
+    beside: Executor | None = None,
 ) -> CpuExecutor:
+    """A program that is loaded `beside` its model shares the threads. One with no tail also shares the KV cache."""
+    main = beside._model() if isinstance(beside, CpuExecutor) else None
     isa, threads = instruction_set(), settings.threads or platform.usable_cores()
-    runtime, memory = runtime_for(isa, threads), platform.usable_memory()
+    runtime, memory = main.runtime if main else runtime_for(isa, threads), platform.usable_memory()
     stage = stage_of_rank(*ranks.shard) if ranks and settings.pipeline_parallel_size > 1 else None
     layout = plan_layout(runtime, program, weights, settings, model_context, memory, stage)
     # A stage is calibrated on the results of those before it, so its packed weights depend on the whole model.
     whole_model = () if stage is None else (program.ops,)
     program, needs = layout.program, layout.needs
-    fixed = needs.weights + needs.workspace + RUNTIME_BYTES
+    fixed = needs.weights + needs.workspace + reserved.bytes + RUNTIME_BYTES
     allowed = int(memory * settings.gpu_memory_utilization)
     if fixed >= allowed:
         small = plan_layout(runtime, program, weights, replace(settings, quantization="int4"), model_context, memory)
-        advice = int4_advice(settings.model, small.needs.weights + small.needs.workspace + RUNTIME_BYTES, allowed)
+        advice = int4_advice(settings.model, fixed - needs.weights + small.needs.weights, allowed)
         raise StartupError(
             f"the model needs {fixed / 1e9:.1f} GB before any KV cache, but {settings.gpu_memory_utilization:.0%} of "
             f"the {memory / 1e9:.1f} GB here is {allowed / 1e9:.1f} GB: {advice}, or raise --gpu-memory-utilization"
@@ -167,7 +194,7 @@ def load(
         settings,
         model_context,
         needs.limits,
-        block_bytes=needs.block_bytes,
+        block_bytes=needs.block_bytes + reserved.block_bytes,
         windows=needs.windows,
         free_bytes=allowed - fixed,
         idle_bytes=needs.idle_bytes,
@@ -186,9 +213,11 @@ def load(
         key=whole_model,
     )
 
-    kv_cache = CpuKVCache.allocate(
-        runtime, layout.precision.cache, capacity.block_size, capacity.blocks, layout.kv_layout
-    )
+    if main and not program.tail:
+        kv_cache = main.kv_cache
+    else:
+        sizes = capacity.block_size, capacity.blocks
+        kv_cache = CpuKVCache.allocate(runtime, layout.precision.cache, *sizes, layout.kv_layout)
     lowering = Lowering(runtime, weights, layout.arena, kv_cache, layout.buffers, collectives, capacity.states)
     native = lowering.lower(layout.ops)
     packer = LoRAPacker(native, lowering, layout.ops if capacity.adapters else (), exact=settings.dtype != "auto")
@@ -197,7 +226,8 @@ def load(
     numerics = isa, settings.dtype, layout.ops, list(layout.precision.weights.values())
     access = partial(cache_access, kv_cache, lowering.state_tensors, capacity.states, weights.identity, numerics)
     results = layout.buffers[program.output]
-    loaded = _LoadedModel(runtime, native, slots, results, program.output.width, collectives, access)
+    outputs = {name: layout.buffers[value][:, : value.width] for name, value in program.outputs.items()}
+    loaded = _LoadedModel(runtime, native, slots, results, program.output.width, outputs, kv_cache, collectives, access)
     return CpuExecutor(loaded, capacity, DeviceInfo("cpu", name, needs.precision, batch_invariant=True))
 
 

@@ -26,6 +26,7 @@ from octavo.models.program import (
     Collective,
     Concat,
     Embedding,
+    Features,
     LinearAttention,
     Multiply,
     Norm,
@@ -187,6 +188,8 @@ class Lowering:
             match op:
                 case Embedding():
                     self._embed(program, op)
+                case Features():
+                    program.features(self.buffers[op.out], self._buffer(op.x), op.out.width, op.first_column, op.adds)
                 case Norm():
                     self._norm(program, op)
                 case Multiply():
@@ -217,8 +220,12 @@ class Lowering:
         return program
 
     def _embed(self, program: _native.Program, op: Embedding) -> None:
-        others = (source_of(self.weights, each, copy=True) if each else None for each in (op.positions, op.token_types))
-        program.embed(self.buffers[op.out], source_of(self.weights, op.table, copy=True), op.scale, *others)
+        table, positions, token_types = (
+            source_of(self.weights, each, copy=True) if each else None
+            for each in (op.table, op.positions, op.token_types)
+        )
+        assert table
+        program.embed(self.buffers[op.out], table, op.scale, positions, token_types, op.position_offset)
 
     def _norm(self, program: _native.Program, op: Norm) -> None:
         weights = np.resize(self._read(op.weight), (op.groups, op.x.width // op.groups))
@@ -273,7 +280,16 @@ class Lowering:
             latent=op.heads.latent,
             shares_kv=op.shares_kv,
             sinks=self._optional(op.sinks),
+            first_key=op.key_range.start,
+            end_key=op.key_range.stop,
+            bidirectional_media=op.bidirectional_tokens > 0,
+            position_bias=self._position_bias(op, op.position_bias) if op.position_bias else None,
         )
+
+    def _position_bias(self, op: Attention, weight: Weight) -> Floats:
+        """For each head, by distance. Both ends repeat for a tile's length, so that a tile reads one run."""
+        by_distance = self._read(weight)[list(op.buckets)].T
+        return np.ascontiguousarray(np.pad(by_distance, ((0, 0), (_native.TILE_TOKENS,) * 2), "edge"))
 
     def _convolve(self, program: _native.Program, op: CausalConv1d) -> None:
         taps = self._read(op.weight)[:, 0].T

@@ -84,7 +84,9 @@ def plan_layout(
     arena = WeightArena(runtime, ops, precision)
     # Batches beyond a few hundred tokens do not raise throughput, unless there are many threads.
     rows = min(max(512, 64 * (settings.threads or platform.usable_cores())), 2048)
-    limits = batch_limits(settings, model_context, sequences=256, rows=rows, pooling=program.pooling)
+    limits = batch_limits(
+        settings, model_context, sequences=256, rows=rows, pooling=program.pooling, min_chunk=program.min_chunk
+    )
     buffers = assign_buffers(ops, limits.rows, limits.logit_rows)
     embedding_size = sum(math.prod(op.table.shape) for op in ops if isinstance(op, Embedding))
     requirements = MemoryRequirements(

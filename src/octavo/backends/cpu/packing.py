@@ -7,6 +7,7 @@ Pipeline stages pass those activations on, so they pack the same bytes as one st
 """
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -30,7 +31,7 @@ from octavo.core.batch import Floats, Ints
 from octavo.core.io_utils import BYTES, progress
 from octavo.core.lora import LoRAAdapter
 from octavo.loader.weights import WeightSource
-from octavo.models.program import Embedding, Op, Program, Value
+from octavo.models.program import Embedding, Features, Op, Program, Value, feature_width
 
 # Several short sequences, because first tokens have the largest activations of all.
 _SEQUENCES, _LENGTH = 8, 24
@@ -59,10 +60,16 @@ class LayerwiseRunner:
         starts, lengths = np.zeros(count, np.int32), np.full(count, length, np.int32)
         block_tables, no_logit_rows = np.arange(count, dtype=np.int32)[:, None], np.zeros(0, np.int32)
         self._batch = rows, starts, lengths, block_tables, no_logit_rows
+        # A program that starts from features gets random ones.
+        starting = (op for op in ops if isinstance(op, Features) and not op.x)
+        self._features: dict[str, Any] = {}
+        if any(starting):
+            values = np.random.default_rng(0).standard_normal((tokens.size, feature_width(ops)), np.float32)
+            self._features = {"feature_rows": np.arange(tokens.size, dtype=np.int32), "features": values}
 
     def run(self, op: FusedOp, arena: WeightArena) -> None:
         lowering = Lowering(self._runtime, self._weights, arena, self._kv_cache, self.buffers, self._collectives)
-        lowering.lower([op]).run(*self._batch)
+        lowering.lower([op]).run(*self._batch, **self._features)
 
 
 class _Calibrator(LayerwiseRunner):
@@ -73,8 +80,8 @@ class _Calibrator(LayerwiseRunner):
         weights: WeightSource,
         collectives: CpuCollectives | None,
     ) -> None:
-        tables = (op.table for op in ops if isinstance(op, Embedding))
-        vocab_size = collectives.vocab_size if collectives else next(tables).shape[0]
+        sizes = (op.table.shape[0] for op in ops if isinstance(op, Embedding))
+        vocab_size = collectives.vocab_size if collectives else next(sizes, 1)
         # Tokenizers number the common tokens first, and the special ones before those.
         tokens = (vocab_size ** np.random.default_rng(0).uniform(0.5, 1, (_SEQUENCES, _LENGTH))).astype(np.int32)
         buffers = assign_buffers(ops, tokens.size, 1)

@@ -6,8 +6,10 @@ interpreter. That is for tests, and is no part of the public interface.
 
 from typing import TYPE_CHECKING
 
+from octavo.backends.capacity import NOTHING_RESERVED, Reserved
 from octavo.backends.sharding import Communicator
 from octavo.config.settings import EngineSettings
+from octavo.core.executor import Executor
 from octavo.loader.weights import WeightSource
 from octavo.models.program import Program
 
@@ -21,6 +23,8 @@ def load(
     settings: EngineSettings,
     model_context: int,
     ranks: Communicator | None = None,
+    reserved: Reserved = NOTHING_RESERVED,
+    beside: Executor | None = None,
 ) -> "CudaExecutor":
     from octavo.backends.cuda.executor import load_on
     from octavo.backends.cuda.gpu import find_gpu

@@ -10,11 +10,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
+from octavo.backends.capacity import Reserved
 from octavo.config.settings import EngineSettings
 from octavo.core.batch import ForwardBatch, SamplerOutput, SamplingMetadata
 from octavo.core.errors import DeviceMemoryError, EngineError, StartupError
 from octavo.core.executor import DeviceUsage, PendingSamplerOutput
-from octavo.distributed.devices import choose_device
 from octavo.distributed.placement import host_ip_from_env
 from octavo.distributed.tensor_parallel.communicator import HostCommunicator
 from octavo.distributed.tensor_parallel.messages import BatchEncoder
@@ -145,10 +145,11 @@ def _clean_up(cleanup: ExitStack, owner: int) -> None:
         cleanup.close()
 
 
-def start_ranks(program: Program, checkpoint: Checkpoint, settings: EngineSettings) -> ParallelExecutor:
+def start_ranks(
+    program: Program, checkpoint: Checkpoint, settings: EngineSettings, reserved: Reserved
+) -> ParallelExecutor:
     if settings.node_rank:
         raise StartupError("only host 0 makes an engine: on the others, run `octavo serve` with their --node-rank")
-    settings = replace(settings, device=choose_device(settings.device))  # type: ignore[arg-type]
     with ExitStack() as cleanup:
         workers: WorkerGroup
         if settings.distributed_executor_backend == "ray":
@@ -179,7 +180,7 @@ def start_ranks(program: Program, checkpoint: Checkpoint, settings: EngineSettin
         communicator = HostCommunicator(transport, config.gpu)
         try:
             with pinned(config.cpus):
-                shard = load_shard(program, checkpoint, config.settings, communicator)
+                shard = load_shard(program, checkpoint, config.settings, communicator, reserved)
         except EngineError as error:
             raise StartupError(f"{error}; the model was not loaded") from None
         transport.mark_loaded()

@@ -8,7 +8,7 @@ from itertools import count
 import msgspec
 import numpy as np
 
-from octavo.core.batch import ForwardBatch, Ints
+from octavo.core.batch import Features, ForwardBatch, Ints
 from octavo.core.lora import LoRAAdapter, LoRAWeights
 
 _NO_ADAPTER = -1
@@ -28,7 +28,8 @@ class _BatchMessage(msgspec.Struct, array_like=True):
     slots: bytearray
     block_table_updates: bytearray
     logit_rows: bytearray
-    optional: list[bytearray | None]  # segment_starts, state_reads and state_writes
+    optional: list[bytearray | None]  # segment_starts, state_reads, state_writes, position_ids and last_visible
+    features: tuple[bytearray, bytearray] | None
     adapters: list[int]
     new: dict[int, _AdapterMessage]
     dropped: list[int]
@@ -53,10 +54,13 @@ class BatchEncoder:
             numbers = [self._sent[adapter][0] if adapter else _NO_ADAPTER for adapter in batch.adapters]
             batch = replace(batch, adapters=tuple(adapter and self._sent[adapter][1] for adapter in batch.adapters))
         dropped = [self._dropped.pop() for _ in range(len(self._dropped))]
-        arrays = batch.segment_starts, batch.state_reads, batch.state_writes
+        arrays = batch.segment_starts, batch.state_reads, batch.state_writes, batch.position_ids, batch.last_visible
         optional = [None if array is None else _bytes(array) for array in arrays]
         spans = _bytes(batch.starts), _bytes(batch.lengths), _bytes(batch.slots), _bytes(batch.block_table_updates)
-        step = _BatchMessage(_bytes(batch.tokens), *spans, _bytes(batch.logit_rows), optional, numbers, new, dropped)
+        features = batch.features and (_bytes(batch.features.rows), bytearray(batch.features.values.tobytes()))
+        step = _BatchMessage(
+            _bytes(batch.tokens), *spans, _bytes(batch.logit_rows), optional, features, numbers, new, dropped
+        )
         return msgspec.msgpack.encode(step), batch
 
 
@@ -70,7 +74,8 @@ class BatchDecoder:
         for number in step.dropped:
             del self.adapters[number]
         self.adapters |= {number: self._shard(_decode_adapter(adapter)) for number, adapter in step.new.items()}
-        segment_starts, state_reads, state_writes = (None if data is None else _ints(data) for data in step.optional)
+        optional = (None if data is None else _ints(data) for data in step.optional)
+        segment_starts, state_reads, state_writes, position_ids, last_visible = optional
         return ForwardBatch(
             _ints(step.tokens),
             _ints(step.starts),
@@ -82,6 +87,9 @@ class BatchDecoder:
             tuple(None if number == _NO_ADAPTER else self.adapters[number] for number in step.adapters),
             state_reads,
             state_writes,
+            step.features and _features(*step.features),
+            None if position_ids is None else position_ids.reshape(-1, 3),
+            last_visible,
         )
 
 
@@ -91,6 +99,10 @@ def _bytes(array: Ints) -> bytearray:
 
 def _ints(data: bytearray) -> Ints:
     return np.frombuffer(data, np.int32)
+
+
+def _features(rows: bytearray, values: bytearray) -> Features:
+    return Features(_ints(rows), np.frombuffer(values, np.float32).reshape(len(_ints(rows)), -1))
 
 
 def _encode_adapter(adapter: LoRAAdapter) -> _AdapterMessage:

@@ -12,12 +12,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, NoReturn, Protocol
 
+from octavo.backends.capacity import NOTHING_RESERVED, Reserved
 from octavo.backends.pipeline import split_stages, stage_of_rank
 from octavo.backends.sharding import Communicator, shard_model
 from octavo.config.settings import EngineSettings
 from octavo.core.errors import EngineError, OctavoError, StartupError
 from octavo.core.executor import Capacity, Executor
 from octavo.core.lora import LoRAAdapter
+from octavo.distributed.composite import Part
 from octavo.distributed.devices import choose_device, count_gpus
 from octavo.distributed.launcher import POLL_INTERVAL, WorkerProcess, describe_exit
 from octavo.distributed.loading import load_backend, prepare_program
@@ -102,17 +104,22 @@ class ModelShard(NamedTuple):
 
 
 def load_shard(
-    program: Program, checkpoint: Checkpoint, settings: EngineSettings, communicator: Communicator
+    program: Program,
+    checkpoint: Checkpoint,
+    settings: EngineSettings,
+    communicator: Communicator,
+    reserved: Reserved = NOTHING_RESERVED,
 ) -> ModelShard:
+    part = Part(program, checkpoint.weights, settings, checkpoint.config.context)
     adapter: Callable[[LoRAAdapter], LoRAAdapter]
     if (stages := settings.pipeline_parallel_size) > 1:
         own = split_stages(program, stages)[stage_of_rank(*communicator.shard)]
         adapter = partial(_stage_adapter, {weight.name for weight in own.lora_targets})
-        executor = load_backend(program, checkpoint, settings, communicator)  # it plans with all stages in view
+        executor = load_backend(part, communicator, reserved)  # it plans with all stages in view
     else:
         own, weights = shard_model(program, checkpoint.weights, communicator.shard)
         adapter = weights.adapter
-        executor = load_backend(own, replace(checkpoint, weights=weights), settings, communicator)
+        executor = load_backend(part._replace(program=own, weights=weights), communicator, reserved)
     smallest = communicator.all_reduce_min(*(getattr(executor.capacity, name) for name in _CAPACITY_FIELDS))
     capacity = replace(executor.capacity, **dict(zip(_CAPACITY_FIELDS, smallest, strict=True)))  # type: ignore[arg-type]
     return ModelShard(executor, adapter, capacity, tuple(op.out.width for op in own.body if isinstance(op, Receive)))

@@ -1,0 +1,180 @@
+"""The programs that run beside a model, on its first device: its encoder's stages and its drafter."""
+
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import NamedTuple
+
+from octavo.backends.capacity import MemoryRequirements, Reserved
+from octavo.backends.encoder import EncoderDecoderExecutor, LoadedEncoder
+from octavo.config.settings import EngineSettings
+from octavo.core.batch import ForwardBatch, SamplingMetadata
+from octavo.core.errors import StartupError
+from octavo.core.executor import (
+    CacheAccess,
+    Capacity,
+    DeviceUsage,
+    Executor,
+    PendingSamplerOutput,
+    SupportsFailure,
+    SupportsOffload,
+)
+from octavo.core.media import MediaEncoder
+from octavo.loader import Checkpoint
+from octavo.loader.drafter import DraftModel
+from octavo.loader.weights import WeightSource
+from octavo.models.program import Program
+
+_RECURRENT_DRAFT_STATES = 32  # a sequence takes two
+
+
+class Part(NamedTuple):
+    """The first arguments of a backend's `load`."""
+
+    program: Program
+    weights: WeightSource
+    settings: EngineSettings
+    context: int
+
+
+Measure = Callable[[Program, WeightSource, EngineSettings, int], MemoryRequirements]
+
+
+class LoadedDrafter(NamedTuple):
+    model: DraftModel
+    executor: Executor  # has the target's block ids, in one cache group
+    target_vocab_size: int
+
+
+class CompositeExecutor:
+    """The model's executor, which also holds the others."""
+
+    def __init__(self, main: Executor, encoder: MediaEncoder | None, drafter: LoadedDrafter | None) -> None:
+        self.main, self.encoder, self.drafter = main, encoder, drafter
+        self.capacity, self.device = main.capacity, main.device
+
+    @property
+    def failure(self) -> str | None:
+        return self.main.failure if isinstance(self.main, SupportsFailure) else None
+
+    def submit(self, batch: ForwardBatch) -> object:
+        return self.main.submit(batch)
+
+    def sample(self, step: object, metadata: SamplingMetadata) -> PendingSamplerOutput:
+        return self.main.sample(step, metadata)
+
+    def cache_access(self) -> CacheAccess:
+        assert isinstance(self.main, SupportsOffload)
+        return self.main.cache_access()
+
+    def usage(self) -> DeviceUsage | None:
+        return self.main.usage()
+
+    def close(self) -> None:
+        for part in (self.encoder, self.drafter and self.drafter.executor, self.main):
+            if part:
+                part.close()
+
+
+def reserved_memory(checkpoint: Checkpoint, settings: EngineSettings, measure: Measure) -> Reserved:
+    others = [*_encoder_stages(checkpoint, settings).values(), *_cross_kv(checkpoint, settings)]
+    total = sum(_fixed_bytes(measure(*part), part) for part in others)
+    if not checkpoint.drafter:
+        return Reserved(total)
+    needs = measure(*_drafter(checkpoint, checkpoint.drafter, settings))
+    return Reserved(
+        total + needs.weights + needs.workspace + _RECURRENT_DRAFT_STATES * needs.state_bytes, needs.block_bytes
+    )
+
+
+def load_beside(
+    main: Executor,
+    encoder_length: int,
+    checkpoint: Checkpoint,
+    settings: EngineSettings,
+    load: Callable[[Part], Executor],
+    measure: Measure,
+) -> Executor:
+    """Returns `main` itself if the model has no other program."""
+    encoder, draft_model, capacity = checkpoint.config.encoder, checkpoint.drafter, main.capacity
+    with ExitStack() as cleanup:
+        cleanup.callback(main.close)
+
+        def start(part: Part) -> Executor:
+            executor = load(part)
+            cleanup.callback(executor.close)
+            return executor
+
+        stages = {name: start(part) for name, part in _encoder_stages(checkpoint, settings).items()}
+        loaded = LoadedEncoder(encoder, checkpoint.weights, stages) if encoder else None
+        for part in _cross_kv(checkpoint, settings):
+            main = EncoderDecoderExecutor(main, start(_sized_like(part, capacity)), encoder_length)
+        drafter = None
+        if draft_model:
+            if None not in capacity.windows:
+                raise StartupError(
+                    "--speculative-config: a drafter needs a model that keeps all its keys and values in some layer: "
+                    f"add --max-model-len {min(filter(None, capacity.windows))}, or use the method suffix"
+                )
+            part = _sized_like(_drafter(checkpoint, draft_model, settings), capacity)
+            executor = start(_with_states(part, measure(*part), capacity))
+            drafter = LoadedDrafter(draft_model, executor, checkpoint.config.vocab_size)
+        cleanup.pop_all()
+    return CompositeExecutor(main, loaded, drafter) if loaded or drafter else main
+
+
+def _alone(settings: EngineSettings) -> EngineSettings:
+    return replace(
+        settings,
+        tensor_parallel_size=1,
+        pipeline_parallel_size=1,
+        enable_lora=False,
+        kv_cache_memory_bytes=None,
+        num_gpu_blocks_override=None,
+    )
+
+
+def _encoder_stages(checkpoint: Checkpoint, settings: EngineSettings) -> dict[str, Part]:
+    """An encoder is small and runs on many rows, so 4 bits would cost quality and gain no speed."""
+    stages = checkpoint.config.encoder.stages if checkpoint.config.encoder else {}
+    shared = replace(_alone(settings), quantization=None, kv_cache_dtype="auto", max_num_seqs=1, enforce_eager=True)
+    parts = {}
+    for name, (program, rows) in stages.items():
+        blocks = -(-rows // settings.block_size)
+        own = replace(shared, max_model_len=rows, max_num_batched_tokens=rows, num_gpu_blocks_override=blocks)
+        parts[name] = Part(program, checkpoint.weights, own, rows)
+    return parts
+
+
+def _cross_kv(checkpoint: Checkpoint, settings: EngineSettings) -> Iterable[Part]:
+    if (encoder := checkpoint.config.encoder) and encoder.cross_kv:
+        own = replace(_alone(settings), quantization=None, enforce_eager=True)
+        yield Part(encoder.cross_kv, checkpoint.weights, own, checkpoint.config.context)
+
+
+def _drafter(checkpoint: Checkpoint, drafter: DraftModel, settings: EngineSettings) -> Part:
+    context = min(drafter.context, settings.max_model_len or checkpoint.config.context)
+    own = replace(_alone(settings), quantization=drafter.quantization, max_model_len=context)
+    return Part(replace(drafter.program, single_cache_group=True), drafter.weights, own, context)
+
+
+def _sized_like(part: Part, capacity: Capacity) -> Part:
+    context = min(part.context, capacity.context)
+    settings = replace(
+        part.settings,
+        max_model_len=context,
+        max_num_seqs=capacity.sequences,
+        max_num_batched_tokens=capacity.rows,
+        num_gpu_blocks_override=capacity.blocks,
+    )
+    return part._replace(settings=settings, context=context)
+
+
+def _with_states(part: Part, needs: MemoryRequirements, capacity: Capacity) -> Part:
+    """A recurrent drafter would otherwise take half of the free memory for its states."""
+    size = capacity.blocks * needs.block_bytes + _RECURRENT_DRAFT_STATES * needs.state_bytes
+    return part._replace(settings=replace(part.settings, kv_cache_memory_bytes=size)) if needs.state_bytes else part
+
+
+def _fixed_bytes(needs: MemoryRequirements, part: Part) -> int:
+    return needs.weights + needs.workspace + (part.settings.num_gpu_blocks_override or 0) * needs.block_bytes
