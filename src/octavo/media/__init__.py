@@ -1,0 +1,1 @@
+"""Fetches and decodes the images and audio that requests bring."""
