@@ -93,6 +93,9 @@ class MappedWeights:
     def read_rows(self, name: str, rows: slice) -> Tensor:
         """Some rows of a matrix, dequantized if need be."""
         view = self.views[name]
+        if view.flattened:
+            tensor = self._source.read(view.stored_name, self._stored_shapes[view.stored_name])
+            return Tensor(tensor.data.reshape(view.shape)[rows], tensor.dtype)
         wanted = (view.rows or range(view.shape[0]))[rows]
         if view.transposed:
             part = self._read_part(view, view.columns or range(view.shape[1]), None).dequantized()

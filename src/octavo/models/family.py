@@ -1,5 +1,6 @@
 """What a model file declares: a `Family`, with its config parser, its checkpoint names and its forward pass."""
 
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -27,6 +28,7 @@ class TensorView:
 
     stored_name: str
     shape: Shape  # of the result
+    flattened: bool = False  # all axes after the first are joined
     expert: int | None = None  # the index in a tensor that stacks all experts
     transposed: bool = False
     rows: Sequence[int] | None = None
@@ -79,6 +81,7 @@ class WeightsMapper:
     interleaved: str | None = None  # queries and keys for a RoPE that rotates adjacent pairs
     # Searched for in the new name.
     ignored: str | None = None
+    flattened: str | None = None  # a convolution's weight, which is read as [outputs, all other axes]
     transposed: str | None = None  # stored as [inputs, outputs]
     zero_centered: str | None = None  # norm weights that are stored minus one
     skipped_rows: Mapping[str, int] = field(default_factory=dict)  # leading rows that the model never uses
@@ -104,6 +107,8 @@ class WeightsMapper:
         skipped = next((rows for pattern, rows in self.skipped_rows.items() if _matches(pattern, name)), 0)
         if skipped and shape:
             yield name, view.take(Part(range(skipped, shape[0])))
+        elif _matches(self.flattened, name) and len(shape) > 2:
+            yield name, replace(view, shape=(shape[0], math.prod(shape[1:])), flattened=True)
         elif _matches(self.zero_centered, name):
             yield name, replace(view, add_one=True)
         elif _matches(self.interleaved, stored_name) and shape:
