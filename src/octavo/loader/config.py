@@ -34,6 +34,8 @@ def read_config(
     try:
         family = find_family(content | overrides)
         hf = family.normalize_config(content, overrides)
+        if family.reads_generation_config:
+            hf |= {"generation_config": read_optional_json(folder / "generation_config.json")}
         pooling, quantization = _read_pooling(folder, hf, family.is_encoder, runner), read_quantization(folder, hf)
         config = replace(family.parse(hf, max_model_len), family=family.model_type, quantization=quantization)
         if family.make_encoder and not pooling:

@@ -178,6 +178,7 @@ class Family:
     weights_mapper: Callable[[Any], WeightsMapper] = lambda config: WeightsMapper()
     # For images or audio: takes the parsed config, config.json and the processor's config. None if it has no tower.
     make_encoder: Callable[[Any, ConfigDict, ConfigDict], Encoder | None] | None = None
+    reads_generation_config: bool = False  # `parse` also gets that file, as the section "generation_config"
     is_encoder: bool = False
     overflows_float16: bool = False
 
