@@ -12,7 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from octavo.core.errors import StartupError
-from octavo.loader.config import MODULES_FILE, SENTENCE_BERT_FILE, SENTENCE_TRANSFORMERS_FILE, read_config
+from octavo.loader.config import (
+    MODULES_FILE,
+    PROCESSOR_FILES,
+    SENTENCE_BERT_FILE,
+    SENTENCE_TRANSFORMERS_FILE,
+    read_config,
+)
 from octavo.loader.hub_names import DEFAULT_TAG, HubName, choose_gguf, find_tag, gguf_models, parse_hub_name
 from octavo.loader.hub_repository import HubRepository, open_repository
 from octavo.loader.quantized import SIDE_FILES
@@ -169,6 +175,7 @@ _SMALL_FILES = (
     SENTENCE_BERT_FILE,
     SENTENCE_TRANSFORMERS_FILE,
     MODULES_FILE,
+    *PROCESSOR_FILES,
     *SIDE_FILES,
 )
 _TEMPLATES = "additional_chat_templates/"

@@ -137,11 +137,7 @@ def parse_config(
     for key, value in (_REQUIRED_FLAGS | ({"is_causal": True} if causal else {"is_decoder": False})).items():
         if hf.get_bool(key, value) != value:
             raise StartupError(f"{key} is not supported when it is {str(not value).lower()}; choose another model")
-    if (activation := str(hf.content.get("hidden_act", "silu"))) not in _ACTIVATIONS:
-        raise StartupError(
-            f"the activation {activation!r} is not supported; choose a model with {', '.join(_ACTIVATIONS)}"
-        )
-    heads = attention_heads(hf)
+    activation, heads = read_activation(hf, "silu"), attention_heads(hf)
     layers = tuple(
         LayerConfig(
             kind,
@@ -170,7 +166,7 @@ def parse_config(
         heads=heads,
         layers=layers,
         norm_eps=hf.get_float("rms_norm_eps", 1e-6),
-        activation=_ACTIVATIONS[activation],
+        activation=activation,
         attention_bias=hf.get_bool("attention_bias"),
         attention_scale=hf.get_float("query_pre_attn_scalar", heads.size) ** -0.5,
         attention_softcap=hf.get_optional_float("attn_logit_softcapping"),
@@ -179,6 +175,12 @@ def parse_config(
         dtype=dtype if dtype in ("float32", "float16") else "bfloat16",
         eos_token_ids=_eos_token_ids(hf),
     )
+
+
+def read_activation(hf: ConfigDict, default: str) -> Activation:
+    if (name := str(hf.content.get("hidden_act", default))) not in _ACTIVATIONS:
+        raise StartupError(f"the activation {name!r} is not supported; choose a model with {', '.join(_ACTIVATIONS)}")
+    return _ACTIVATIONS[name]
 
 
 def attention_heads(hf: ConfigDict) -> AttentionHeads:

@@ -15,6 +15,12 @@ def embedding_table(config: ModelConfig) -> Weight:
     return Weight(EMBEDDING, (config.vocab_size, config.hidden_size))
 
 
+def embed(ops: ProgramBuilder, config: ModelConfig, scale: float = 1.0) -> Value:
+    """The tokens' embeddings, or the encoder's output in the rows of an image."""
+    x = ops.embedding(embedding_table(config), scale=scale)
+    return ops.features(x.width, x) if config.encoder else x
+
+
 def rms_norm(ops: ProgramBuilder, config: ModelConfig, prefix: str, x: Value, residual: Value | None = None) -> Value:
     return ops.rms_norm(x, Weight(f"{prefix}.weight", (x.width,)), config.norm_eps, residual)
 

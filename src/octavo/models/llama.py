@@ -5,13 +5,13 @@ from functools import partial
 from octavo.models.builder import ProgramBuilder
 from octavo.models.config import ModelConfig, all_layers_slide, parse_config
 from octavo.models.family import Family
-from octavo.models.layers import embedding_table, feed_forward, lm_head, rms_norm, self_attention
+from octavo.models.layers import embed, feed_forward, lm_head, rms_norm, self_attention
 from octavo.models.program import Outputs
 
 
 def forward(ops: ProgramBuilder, config: ModelConfig, *, qkv_bias: bool = False, qk_norm: bool = False) -> Outputs:
     """Mistral, Qwen, SmolLM3 and GLM reuse this."""
-    x = ops.embedding(embedding_table(config))
+    x = embed(ops, config)
     for index, layer in enumerate(config.layers):
         prefix = f"model.layers.{index}"
         h = rms_norm(ops, config, f"{prefix}.input_layernorm", x)
