@@ -83,8 +83,8 @@ class Server:
             sys.exit(f"asked for {tokens} tokens, but got {reply.tokens}")
         return reply
 
-    async def chat(self, message: str, most_tokens: int) -> Reply:
-        body = {"messages": [{"role": "user", "content": message}], "max_tokens": most_tokens}
+    async def chat(self, message: str, most_tokens: int, **options: Any) -> Reply:
+        body = {"messages": [{"role": "user", "content": message}], "max_tokens": most_tokens, **options}
         return await self._stream("/v1/chat/completions", body, Reply())
 
     async def burst(self, prompts: Sequence[Sequence[int]], tokens: int, **options: Any) -> tuple[float, list[Reply]]:

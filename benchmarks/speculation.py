@@ -9,7 +9,7 @@ import sys
 from statistics import median
 from typing import Any
 
-from benchmarks.harness import Reply, make_parser, positive, print_table, serve
+from benchmarks.harness import Names, Reply, make_parser, positive, print_table, serve
 
 LETTER = """\
 Dear neighbours,
@@ -63,15 +63,15 @@ TASKS = {
         "compare": "What are the main differences between living in a village and living in a city?",
     },
 }
-PROMPTS = {name: prompt for tasks in TASKS.values() for name, prompt in tasks.items()}
 
 Round = dict[str, Reply]
 
 
-async def run_round(arguments: argparse.Namespace, flags: list[str]) -> Round:
+async def run_round(arguments: argparse.Namespace, flags: list[str], prompts: dict[str, str]) -> Round:
     async with serve(arguments.model, flags) as server:
         await server.chat("Hello!", 8)
-        return {name: await server.chat(prompt, arguments.max_tokens) for name, prompt in PROMPTS.items()}
+        options = {"temperature": arguments.temperature, "seed": 0}
+        return {name: await server.chat(prompt, arguments.max_tokens, **options) for name, prompt in prompts.items()}
 
 
 def compare(label: str, names: list[str], on: list[Round], off: list[Round]) -> dict[str, Any]:
@@ -98,13 +98,19 @@ def compare(label: str, names: list[str], on: list[Round], off: list[Round]) -> 
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--max-tokens", type=positive, default=256, help="of an answer (default: %(default)s)")
+    parser.add_argument("--temperature", type=float, default=0.0, help="(default: %(default)s)")
+    parser.add_argument("--draft-model", help="a smaller model with the same tokenizer")
+    parser.add_argument("--tasks", action=Names, known=TASKS, default=list(TASKS))
     arguments, flags = parser.parse_known_args()
+    kinds = {kind: TASKS[kind] for kind in arguments.tasks}
+    prompts = {name: prompt for tasks in kinds.values() for name, prompt in tasks.items()}
+    drafter = ["--speculative-config.model", arguments.draft_model] if arguments.draft_model else []
     on, off = [], []
     for _ in range(arguments.rounds):  # interleaved, so that machine noise affects both equally
-        on.append(asyncio.run(run_round(arguments, flags)))
-        off.append(asyncio.run(run_round(arguments, [*flags, "--no-speculation"])))
-    rows = [compare(f"{kind}: {name}", [name], on, off) for kind, tasks in TASKS.items() for name in tasks]
-    rows += [compare(f"{kind}: all", list(tasks), on, off) for kind, tasks in TASKS.items()]
+        on.append(asyncio.run(run_round(arguments, [*flags, *drafter], prompts)))
+        off.append(asyncio.run(run_round(arguments, [*flags, "--no-speculation"], prompts)))
+    rows = [compare(f"{kind}: {name}", [name], on, off) for kind, tasks in kinds.items() for name in tasks]
+    rows += [compare(f"{kind}: all", list(tasks), on, off) for kind, tasks in kinds.items()]
     print(" ".join([arguments.model, *flags]) + f": the median of {arguments.rounds} rounds\n")
     print_table(rows)
     if any(row["same text"] != "yes" for row in rows):

@@ -21,9 +21,8 @@ MISTRAL = "--tokenizer_mode mistral --config_format mistral --load_format mistra
         ("--moe-backend triton --no-enable-flashinfer-autotune --enable-eplb --all2all-backend naive", False),
         ("--mamba-cache-mode align --kernel-config '{}' --quantization modelopt", False),
         (MISTRAL, True),
-        ('--speculative-config \'{"model": "org/head", "method": "eagle3", "num_speculative_tokens": 3}\'', True),
-        ("--speculative-model org/small --num-speculative-tokens 5", True),
-        ("-sc.method mtp", True),
+        ('--speculative-config \'{"model": "org/head", "method": "medusa", "num_speculative_tokens": 3}\'', True),
+        ("--speculative-model org/EAGLE-head --num-speculative-tokens 5", True),
     ],
 )
 def test_flags_that_ask_nothing_of_this_server_are_named_in_the_log(caplog, flags, warned):

@@ -1,7 +1,7 @@
 """A toy model on a simulated clock. Its logits depend on every KV slot read, so a wrong block changes the output."""
 
 from collections import Counter
-from dataclasses import replace
+from dataclasses import asdict, replace
 from itertools import zip_longest
 from types import SimpleNamespace
 
@@ -12,7 +12,9 @@ from octavo.core.batch import NO_STATE, NO_TOKEN, SamplingMetadata
 from octavo.core.errors import DeviceMemoryError
 from octavo.core.events import TokenLogprobs
 from octavo.core.executor import CacheAccess, Capacity, DeviceInfo
+from octavo.core.media import MediaItem
 from octavo.core.request import Request, SamplingConfig
+from octavo.distributed.composite import CompositeExecutor, LoadedDrafter
 from octavo.engine.core import EngineCore
 from tests.support import draw
 
@@ -96,7 +98,7 @@ class FakeExecutor:
         self._drawn = None
         self._awaits_sample = False
 
-    def submit(self, plan):
+    def submit(self, plan, shares_blocks=False):
         capacity, size = self.capacity, self.capacity.block_size
         assert not self._awaits_sample
         assert len(plan.starts) <= capacity.sequences and len(plan.logit_rows) <= capacity.logit_rows
@@ -104,6 +106,8 @@ class FakeExecutor:
         assert (plan.starts + plan.lengths).max() <= capacity.context
         assert (capacity.overlaps and capacity.stages == 1) or plan.tokens.min() >= 0
         assert len(set(filter(None, plan.adapters))) <= capacity.adapters
+        if plan.last_visible is not None:
+            assert (plan.last_visible < (plan.starts + plan.lengths).repeat(plan.lengths)).all(), "an image is cut"
         self._tables.update(plan)
         spans, sliding = [], []
         for start, length, table in zip(plan.starts, plan.lengths, self._tables.gather(plan), strict=True):
@@ -113,11 +117,13 @@ class FakeExecutor:
             spans.append((start, full))
             sliding += [(start, own, full, window) for own, window in zip(others, capacity.windows[1:], strict=True)]
         written = np.concatenate([slots[start:] for start, slots, *_ in spans + sliding])
-        assert len(set(written.tolist())) == len(written), "two rows write one slot"
+        assert shares_blocks or len(set(written.tolist())) == len(written), "two rows write one slot"
         stored = plan.state_writes[plan.state_writes != NO_STATE] if capacity.states else []
         self._call("submit", (written, stored))
 
         inputs = [max(self._drawn[~token], 0) if token < 0 else token for token in plan.tokens]
+        for row, (value,) in zip(*plan.features or ((), ()), strict=True):
+            inputs[row] = int(value)
         self._kv[0, written[: len(inputs)]] = inputs
         for (start, slots), adapter in zip_longest(spans, plan.adapters):
             self._kv[1, slots[start:]] = _attend(self._kv[0, slots])[start:] + _salt(adapter)
@@ -189,10 +195,52 @@ class FakeExecutor:
             raise
 
 
-def start(settings=None, **executor):
+class FakeEncoder:
+    """An item's data is its output. Each takes `parts` parts of `seconds`."""
+
+    def __init__(self, fake, parts=3, seconds=0.004):
+        self.fake, self.parts, self.seconds, self.encoded = fake, parts, seconds, 0
+
+    def encode(self, data):
+        for _ in range(self.parts):
+            self.fake.fault("encode")
+            self.fake.now += self.seconds
+            yield
+        self.encoded += 1
+        return data[:, None].astype(np.float32)
+
+    def close(self):
+        pass
+
+
+def image(start, length, seed=0, **fields):
+    data = np.random.default_rng(seed).integers(0, POISON, length)
+    return MediaItem(start, length, data.tobytes(), data, **fields)
+
+
+class FakeDrafter(FakeExecutor):
+    """The target's own model at a tenth of the cost. With the same `habit` and the right KV, it is always right."""
+
+    def __init__(self, target, habit):
+        shared = asdict(target.capacity) | {"windows": (None,), "states": min(target.capacity.states, 6)}
+        super().__init__(habit=habit, seconds=lambda *load: target.seconds(*load) / 10, **shared)
+        self._target = target
+
+    def submit(self, plan):
+        self.fault = self._target.fault
+        logits, written, seconds = super().submit(plan, shares_blocks=True)
+        self._target.now += seconds
+        return logits, written, seconds
+
+
+def start(settings=None, *, media=False, draft_habit=None, **executor):
     """An engine on a `FakeExecutor`'s clock, with the probes forgotten. `engine.stats` keeps every report."""
-    fake = FakeExecutor(**executor)
-    engine = EngineCore(fake, EngineSettings(model="fake", **settings or {}), clock=lambda: fake.now)
+    whole = fake = FakeExecutor(**executor)
+    if media or draft_habit is not None:
+        model = SimpleNamespace(is_head=False, target_ids=None, program=SimpleNamespace(vocab_size=VOCABULARY))
+        drafter = None if draft_habit is None else LoadedDrafter(model, FakeDrafter(fake, draft_habit), VOCABULARY)
+        whole = CompositeExecutor(fake, FakeEncoder(fake) if media else None, drafter)
+    engine = EngineCore(whole, EngineSettings(model="fake", **settings or {}), clock=lambda: fake.now)
     fake.plans, fake.durations, fake.calls = [], [], []
     engine.stats = []
     engine.listeners.append(engine.stats.append)
@@ -249,6 +297,8 @@ def expected(request, habit=3.5):
 
 def _next_logits(request, tokens, habit):
     tokens = np.array(tokens, np.uint64)
+    for item in request.media:
+        tokens[item.start : item.end] = item.data[: max(len(tokens) - item.start, 0)]
     return _logits(tokens, _attend(_attend(tokens) + _salt(request.adapter)), len(tokens) - 1, habit)
 
 

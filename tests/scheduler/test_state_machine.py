@@ -18,7 +18,7 @@ from octavo.core.lora import LoRAAdapter
 from octavo.core.request import Request, SamplingConfig
 from octavo.kv.manager import NULL_BLOCK
 from octavo.scheduler.batch import ScheduledBatch
-from tests.engine.fake import cpu_seconds, expected, outcome, prompt, start
+from tests.engine.fake import cpu_seconds, expected, image, outcome, prompt, start
 from tests.kv.manual_io import damage, manual_io
 
 ADAPTERS = [LoRAAdapter(name, "", name, {}) for name in "abc"]
@@ -53,6 +53,18 @@ def random_request(rng, name, texts, context, crowded):
         priority=rng.choice([0, 0, -1, 7]),
         snapshot_positions=(len(ids) // 3,),
     )
+
+
+def with_images(rng, request, capacity):
+    """At fixed places and with few contents, so that prompts share some and differ only in others."""
+    rows = capacity.rows if request.prompt_logprobs is None else min(capacity.rows, capacity.logit_rows)
+    places = [
+        (start, length) for start, length in ((2, 7), (9, 3), (19, 11)) if start + length < len(request.prompt_ids)
+    ]
+    items = (
+        image(*place, rng.choice([0, 0, 1]), bidirectional=place[1] <= rows - capacity.sequences) for place in places
+    )
+    return replace(request, media=tuple(items))
 
 
 def at_scale(rng, request, tenants, now):
@@ -123,6 +135,8 @@ def simulate(
     stages=1,
     background=0.0,
     sliding=False,
+    media=False,
+    draft_habit=None,
 ):
     """If `crowded`, one tenant floods a compute-bound machine first. Clients abort after `timeout` seconds.
 
@@ -150,6 +164,8 @@ def simulate(
         blocks = peak_blocks(context, rows, windows, 4) + rng.choice([0, 1, 8, blocks])
     engine, fake = start(
         settings,
+        media=media,
+        draft_habit=draft_habit,
         block_size=4,
         blocks=blocks,
         windows=windows,
@@ -181,6 +197,7 @@ def simulate(
             len(requests) < 18 * crowded or rng.random() < (0.1 if step % 20 != 10 * crowded and total == 30 else 0.8)
         ):
             new = random_request(rng, f"r{len(requests)}", texts, context, crowded)
+            new = with_images(rng, new, fake.capacity) if media else new
             owners = [("flood", 1)] if len(requests) < 18 * crowded else tenants + [(f"guest {step}", 2)] * 9 * crowded
             requests[new.id], outcomes[new.id] = at_scale(rng, new, owners, fake.now)
             if background and rng.random() < background:
@@ -252,6 +269,26 @@ def test_every_output_is_exact_and_no_block_leaks(first_seed, recurrent, overlap
     )
     assert set(seen) >= {"preemptions", "cached", "failed_steps", "accepted", "rejected"}
     assert set(seen) >= {"expired", "too_late", "resumed", "short_of_adapters"}
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_outputs_are_exact_with_images(overlaps):
+    runs = (
+        simulate(
+            seed, overlaps, recurrent=seed % 3 == 1, sliding=seed % 3 == 2, background=0.3 * (seed % 2), media=True
+        )
+        for seed in range(500, 512)
+    )
+    assert set(sum(runs, Counter())) >= {"preemptions", "cached", "failed_steps"}
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_outputs_are_exact_with_a_draft_model(overlaps):
+    runs = (
+        simulate(seed, overlaps, recurrent=seed % 3 == 1, sliding=seed % 3 == 2, draft_habit=2.5)
+        for seed in range(600, 612)
+    )
+    assert set(sum(runs, Counter())) >= {"preemptions", "cached", "failed_steps", "accepted", "rejected"}
 
 
 @pytest.mark.parametrize("stages", [2, 4])

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 # Enough for draft tokens and chunked prompt logprobs, even with a small --max-num-seqs.
 _MIN_LOGIT_ROWS = 256
 MIN_STATES = 4  # one conversation: its running state, and snapshots after its system prompt, prompt and output
-_STATES_PER_SEQUENCE = 8  # more than its snapshots and drafts can use
+STATES_PER_SEQUENCE = 8  # more than its snapshots and drafts can use
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,7 +82,7 @@ def batch_limits(
             f"the context is {whole_prompt} tokens: raise it, or lower --max-model-len"
         )
     sequences = min(sequences, rows - min_chunk)
-    logit_rows = rows if pooling in ("mean", "all") else min(rows, max(sequences, _MIN_LOGIT_ROWS))
+    logit_rows = rows if pooling in ("mean", "all") else min(rows, max(sequences, _MIN_LOGIT_ROWS) + min_chunk)
     return BatchLimits(sequences, rows, logit_rows, pooling)
 
 
@@ -115,7 +115,7 @@ def fit_capacity(
         needed_blocks = settings.num_gpu_blocks_override or blocks_for(settings.max_model_len or model_context)
         least = 0 if settings.num_gpu_blocks_override or settings.max_model_len else budget // 4
         share = max(min(budget // 2, budget - needed_blocks * block_bytes), least)
-        useful = _STATES_PER_SEQUENCE * limits.sequences + (idle_bytes or 0) // state_bytes
+        useful = STATES_PER_SEQUENCE * limits.sequences + (idle_bytes or 0) // state_bytes
         states = max(min(share // state_bytes, useful), MIN_STATES)
     blocks = max(budget - states * state_bytes, 0) // block_bytes
     if settings.num_gpu_blocks_override:

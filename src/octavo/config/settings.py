@@ -226,10 +226,10 @@ class EngineSettings:
         None, "inter-token latency that prefill chunks are sized to keep (default: 35, or three decode steps if longer)"
     )
     speculation: bool = setting(
-        True, "speculative decoding, with drafts from the prompt and earlier outputs; it never changes an output"
+        True, "speculative decoding, with drafts from earlier text and the model's MTP head; it never changes an output"
     )
     speculative_config: dict[str, Any] | None = setting(
-        None, "speculative decoding options as in vLLM, for the methods ngram and suffix"
+        None, "speculative decoding options as in vLLM, for draft_model, mtp, eagle3, ngram and suffix"
     )
     max_logprobs: int = setting(
         20, "maximum number of top logprobs that a request may ask for; -1 allows the whole vocabulary", minimum=-1

@@ -87,7 +87,7 @@ def _pop_method(config: dict[str, Any]) -> str:
     else:  # as in vLLM, a drafter's name can tell its method
         default = model and ("eagle3" if "eagle3" in str(model).lower() else "draft_model")
     method = config.pop("method", default)
-    name = "mtp" if str(method).lower().endswith("_mtp") else str(method).lower()  # such as "qwen3_next_mtp"
+    name = "mtp" if str(method).lower().endswith("_mtp") else str(method).lower()  # such as qwen3_next_mtp
     if name not in _METHODS:
         raise StartupError(f"--speculative-config: the method must be one of {', '.join(_METHODS)}, not {method!r}")
     return name

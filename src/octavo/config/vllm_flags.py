@@ -191,7 +191,7 @@ _RUNNER_BY_TASK = {
 }
 # These are engine arguments in vLLM, and server settings here.
 _SERVER_ONLY = ("disable_log_stats", "stream_interval", "enable_log_requests", "max_log_len", "shutdown_timeout")
-_DRAFT_MODEL_METHOD = re.compile(r"draft_model|eagle3?|medusa|mlp_speculator|dflash|dspark|(\w+_)?mtp")
+_OTHER_METHODS = re.compile(r"eagle|medusa|mlp_speculator|dflash|dspark")
 
 
 def engine_settings(**keywords: Any) -> EngineSettings:
@@ -269,10 +269,10 @@ def _translate_values(values: dict[str, Any]) -> None:
             logger.info(
                 "The quantization %s has no effect: the format is read from the checkpoint", values.pop("quantization")
             )
-    if _uses_draft_model(values.get("speculative_config")):
+    if _uses_other_method(values.get("speculative_config")):
         logger.warning(
-            "--speculative-config has no effect: draft models are not supported, so tokens are drafted from the prompt "
-            "and earlier outputs. This affects only speed, never the output"
+            "--speculative-config has no effect: its method is not supported, so the default drafts are used. This "
+            "affects only speed, never the output"
         )
         del values["speculative_config"]
     if values.get("load_format") in ("hf", "mistral", "fastsafetensors", "instanttensor", "runai_streamer"):
@@ -285,9 +285,10 @@ def _translate_values(values: dict[str, Any]) -> None:
         values["distributed_executor_backend"] = "mp" if single_rank or backend in ("", "none", "null") else backend
 
 
-def _uses_draft_model(config: Any) -> bool:
+def _uses_other_method(config: Any) -> bool:
+    """Such as Medusa or EAGLE 1. As in vLLM, a drafter's name can tell its method."""
     if not isinstance(config, dict):
         return False
     if method := config.get("method"):
-        return bool(_DRAFT_MODEL_METHOD.fullmatch(str(method).lower()))
-    return config.get("model") not in (None, "ngram", "[ngram]", "suffix")
+        return bool(_OTHER_METHODS.fullmatch(str(method).lower()))
+    return bool(re.search(r"eagle(?!3)|medusa", str(config.get("model")), re.IGNORECASE))

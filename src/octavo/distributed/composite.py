@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import NamedTuple
 
-from octavo.backends.capacity import MemoryRequirements, Reserved
+from octavo.backends.capacity import STATES_PER_SEQUENCE, MemoryRequirements, Reserved
 from octavo.backends.encoder import EncoderDecoderExecutor, LoadedEncoder
 from octavo.config.settings import EngineSettings
 from octavo.core.batch import ForwardBatch, SamplingMetadata
@@ -25,7 +25,7 @@ from octavo.loader.drafter import DraftModel
 from octavo.loader.weights import WeightSource
 from octavo.models.program import Program
 
-_RECURRENT_DRAFT_STATES = 32  # a sequence takes two
+_RECURRENT_DRAFT_SEQUENCES = 4  # states are large, and drafts pay only in a small batch
 
 
 class Part(NamedTuple):
@@ -83,7 +83,8 @@ def reserved_memory(checkpoint: Checkpoint, settings: EngineSettings, measure: M
         return Reserved(total)
     needs = measure(*_drafter(checkpoint, checkpoint.drafter, settings))
     return Reserved(
-        total + needs.weights + needs.workspace + _RECURRENT_DRAFT_STATES * needs.state_bytes, needs.block_bytes
+        total + needs.weights + needs.workspace + STATES_PER_SEQUENCE * _RECURRENT_DRAFT_SEQUENCES * needs.state_bytes,
+        needs.block_bytes,
     )
 
 
@@ -93,7 +94,6 @@ def load_beside(
     checkpoint: Checkpoint,
     settings: EngineSettings,
     load: Callable[[Part], Executor],
-    measure: Measure,
 ) -> Executor:
     """Returns `main` itself if the model has no other program."""
     encoder, draft_model, capacity = checkpoint.config.encoder, checkpoint.drafter, main.capacity
@@ -117,8 +117,7 @@ def load_beside(
                     f"add --max-model-len {min(filter(None, capacity.windows))}, or use the method suffix"
                 )
             part = _sized_like(_drafter(checkpoint, draft_model, settings), capacity)
-            executor = start(_with_states(part, measure(*part), capacity))
-            drafter = LoadedDrafter(draft_model, executor, checkpoint.config.vocab_size)
+            drafter = LoadedDrafter(draft_model, start(part), checkpoint.config.vocab_size)
         cleanup.pop_all()
     return CompositeExecutor(main, loaded, drafter) if loaded or drafter else main
 
@@ -163,17 +162,11 @@ def _sized_like(part: Part, capacity: Capacity) -> Part:
     settings = replace(
         part.settings,
         max_model_len=context,
-        max_num_seqs=capacity.sequences,
+        max_num_seqs=_RECURRENT_DRAFT_SEQUENCES if part.program.state_sizes else capacity.sequences,
         max_num_batched_tokens=capacity.rows,
         num_gpu_blocks_override=capacity.blocks,
     )
     return part._replace(settings=settings, context=context)
-
-
-def _with_states(part: Part, needs: MemoryRequirements, capacity: Capacity) -> Part:
-    """A recurrent drafter would otherwise take half of the free memory for its states."""
-    size = capacity.blocks * needs.block_bytes + _RECURRENT_DRAFT_STATES * needs.state_bytes
-    return part._replace(settings=replace(part.settings, kv_cache_memory_bytes=size)) if needs.state_bytes else part
 
 
 def _fixed_bytes(needs: MemoryRequirements, part: Part) -> int:

@@ -39,7 +39,7 @@ def open_executor(checkpoint: Checkpoint, settings: EngineSettings) -> Executor:
 
         main = start_ranks(program, checkpoint, settings, reserved)
     load = partial(load_backend, beside=main)
-    executor = load_beside(main, program.encoder_length, checkpoint, settings, load, measure)
+    executor = load_beside(main, program.encoder_length, checkpoint, settings, load)
     device, capacity = executor.device, executor.capacity
     logger.info("%s runs on %s (%s) with %s", checkpoint.name, device.kind, device.name, device.precision)
     logger.info(

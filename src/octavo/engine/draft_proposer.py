@@ -121,7 +121,8 @@ class ModelProposer:
             self._drafter.keep_accepted(
                 sequence, start, min(accepted, len(drafts) - 1, len(sequence.tokens) - 1 - start)
             )
-        self._pending = {}
+        # Drafts that were not verified wait for a token in flight.
+        self._pending = {each: own for each, own in self._pending.items() if own[0] == len(each.tokens)}
 
     def _catch_up(self, sequences: list[Sequence], plain_seconds: float, token_seconds: float) -> list[Sequence]:
         """Returns the sequences that can have drafts now. One other gets up to a step's time, if that will pay."""

@@ -81,7 +81,7 @@ class Drafter:
             sequence, own = span.sequence, hidden[row : row + len(span.tokens)]
             row += len(own)
             if not span.stale and span.start + len(own) <= self.context and (progress := self._track(sequence)):
-                features = np.concatenate([self._hidden_before(progress, span.start, own.shape[1]), own[:-1]])
+                features = np.concatenate([self._hidden_before(progress, span.start), own[:-1]])
                 spans.append(_Span(sequence, span.start, [sequence.tokens[span.start], *span.tokens[1:]], features))
                 kept = len(own) - 1 if span.prefill else 0
                 progress.hidden_start, progress.hidden = span.start + kept, own[kept:].copy()
@@ -93,8 +93,7 @@ class Drafter:
         for sequence in sequences:
             progress, last = self._progress[sequence], len(sequence.tokens) - 1
             start = last if self.is_head else progress.num_computed_tokens
-            width = self._model.hidden_column or self._model.program.feature_width
-            features = self._hidden_before(progress, last, width) if self.is_head else None
+            features = self._hidden_before(progress, last) if self.is_head else None
             spans.append(_Span(sequence, start, sequence.tokens[start:], features))
         return self._drafts(self._run(spans, sample=True))
 
@@ -137,12 +136,11 @@ class Drafter:
     def _blocks(self, sequence: Sequence, first: int, stop: int) -> list[int]:
         return sequence.block_table[first * self._groups + self._group : stop * self._groups : self._groups]
 
-    @staticmethod
-    def _hidden_before(progress: _Progress, position: int, width: int) -> Floats:
+    def _hidden_before(self, progress: _Progress, position: int) -> Floats:
         """Zeros after a prefix cache hit, where the target computed no hidden state. That only makes drafts worse."""
         row = position - 1 - progress.hidden_start
         if progress.hidden is None or not 0 <= row < len(progress.hidden):
-            return np.zeros((1, width), np.float32)
+            return np.zeros((1, self._model.hidden_column or self._model.program.feature_width), np.float32)
         return progress.hidden[row : row + 1]
 
     def _run(self, spans: list[_Span], sample: bool) -> SamplerOutput:

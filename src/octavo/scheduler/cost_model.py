@@ -200,6 +200,11 @@ class StepBudget:
 
         return 1 + bisect_left(range(1, maximum), True, key=efficient)
 
+    def max_length(self, sequence: Sequence, load: StepLoad) -> int:
+        """The longest chunk that the executor has room for, whatever it costs."""
+        rows = self.capacity.rows - load.rows
+        return min(rows, self.capacity.logit_rows - load.logit_rows) if sequence.scoring else rows
+
     def prefill_length(self, sequence: Sequence, start: int, load: StepLoad, budget: float, first: bool) -> int:
         """The size of a sequence's next prefill chunk. The first prefill of a step runs even if it is over budget."""
         rows, logit_rows = self._max_rows - load.rows, self.capacity.logit_rows - load.logit_rows

@@ -73,7 +73,7 @@ class PrefillQueue:
         if not (room := min(sequence.num_allocated_tokens - start, media.num_ready_tokens(sequence, start))):
             return None
         length = min(self._step_budget.prefill_length(sequence, start, batch.load, budget, first), room)
-        max_length = min(room, self._step_budget.capacity.rows - batch.load.rows) if first else length
+        max_length = min(room, self._step_budget.max_length(sequence, batch.load)) if first else length
         if length := media.fit_chunk(sequence, start, length, max_length):
             if sequence.scheduled_time is None:
                 sequence.scheduled_time = now

@@ -1,0 +1,106 @@
+"""Draft models: on the fake executor for what is drafted when, and on the CPU backend for the real path."""
+
+from dataclasses import replace
+
+import pytest
+
+from octavo import LLM, SamplingParams
+from octavo.core.errors import StartupError
+from octavo.core.request import SamplingConfig
+from tests.engine.fake import cpu_seconds, expected, outcome, request, start
+from tests.support import tiny
+
+NO_HABIT = {"habit": 0.0}  # the output never repeats, so every draft is the model's
+
+
+def drafts_of(engine):
+    drafts = [each for stats in engine.stats for each in stats.drafts]
+    return sum(drafted for drafted, _ in drafts), sum(accepted for _, accepted in drafts)
+
+
+def drafter_rows(engine):
+    return sum(len(plan.tokens) for plan in engine.executor.drafter.executor.plans)
+
+
+@pytest.mark.parametrize("temperature", [0, 0.8])
+@pytest.mark.parametrize("capacity", [{}, {"overlaps": True}, {"states": 64, "sequences": 8}, {"windows": (None, 24)}])
+def test_a_drafter_with_the_right_keys_and_draws_is_always_right(capacity, temperature):
+    engine, fake = start(draft_habit=0.0, **NO_HABIT, **capacity)
+    first = request("a", 90, 80, sampling=SamplingConfig(temperature, seed=3))
+    longer = replace(first, id="b", prompt_ids=(*first.prompt_ids, 1, 2, 3))
+    events = engine.run([first, longer])
+    assert [outcome(events[each.id]) for each in (first, longer)] == [expected(each, 0.0) for each in (first, longer)]
+    drafted, accepted = drafts_of(engine)
+    assert accepted == drafted > 80 and len(fake.plans) < 60
+
+
+def test_the_drafter_reuses_a_cached_prefix_but_not_blocks_that_have_changed():
+    engine, _ = start(draft_habit=0.0, blocks=30, **NO_HABIT)
+    first = request("a", 320, 60)
+    engine.run([first])
+    before = drafter_rows(engine)
+    engine.run([replace(first, id="again")])
+    assert drafter_rows(engine) - before < 100
+    engine.run([request("unrelated", 400, 1)])  # only the target overwrites the blocks
+    engine.run(
+        [
+            request("b", 320, 60),
+        ]
+    )
+    engine.run([replace(first, id="evicted")])
+    drafted, accepted = drafts_of(engine)
+    assert accepted == drafted > 160
+
+
+def test_a_crowd_costs_the_drafter_almost_nothing():
+    def seconds(**drafter):
+        engine, fake = start(**drafter, **NO_HABIT)
+        began = fake.now
+        engine.run([request(name, 16, 48) for name in range(100)])
+        return fake.now - began
+
+    assert seconds(draft_habit=0.0) < 1.02 * seconds()
+
+
+def test_a_drafter_that_is_always_wrong_is_soon_left_alone():
+    engine, fake = start(draft_habit=50.0, **NO_HABIT)
+    began = fake.now
+    engine.run([request("a", 20, 600)])
+    assert fake.now - began < 1.1 * 600 * cpu_seconds(1, 1, 300)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3.5", "gemma4-moe"])
+def test_a_model_drafts_for_itself_with_the_same_output(name, tmp_path, monkeypatch):
+    family, config = tiny.RECENT_MODELS.get(name, (name, {}))
+    folder = str(tiny.write_model(tmp_path, family, **config))
+    # Decisions must not depend on this machine's timing, by which a drafter as large as its target never pays.
+    monkeypatch.setattr("octavo.scheduler.cost_model.CostModel.seconds", lambda self, load: 1 + load.rows / 100)
+    monkeypatch.setattr("octavo.engine.drafter.probe", lambda executor, clock: FreeSteps())
+    prompts = ["The scope of a name " * 12, "A block is"]
+    params = [SamplingParams(temperature=each, top_p=0.9, seed=1, max_tokens=60, ignore_eos=True) for each in (0, 0.9)]
+
+    def generate(**settings):
+        llm = LLM(folder, device="cpu", disable_log_stats=False, **settings)
+        outputs = [output.outputs[0].token_ids for output in llm.generate(prompts, params)]
+        return outputs, {metric.name: getattr(metric, "value", None) for metric in llm.get_metrics()}
+
+    drafted, metrics = generate(speculative_config={"model": folder, "num_speculative_tokens": 4})
+    assert drafted == generate(speculation=False)[0]
+    assert metrics["vllm:spec_decode_num_accepted_tokens"] > 0.9 * metrics["vllm:spec_decode_num_draft_tokens"] > 60
+
+
+class FreeSteps:
+    def seconds(self, load):
+        return 0.01
+
+    def longest_span(self, load, start, maximum, scored, budget):
+        return maximum
+
+    def observe(self, load, seconds):
+        pass
+
+
+def test_a_drafter_with_another_vocabulary_is_refused(tiny_llama, tmp_path):
+    other = tiny.write_model(tmp_path, vocab_size=2048)
+    with pytest.raises(StartupError, match="same tokenizer"):
+        LLM(str(tiny_llama), speculative_config={"model": str(other)})

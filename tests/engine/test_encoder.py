@@ -1,0 +1,75 @@
+"""Images on the fake executor: what is encoded when, and the positions that M-RoPE gets."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from octavo.core.errors import DeviceMemoryError
+from tests.engine.fake import expected, fail_once, image, outcome, request, start
+
+
+def test_an_image_is_encoded_once_for_each_namespace():
+    engine, _ = start(media=True)
+    first, moved = request("a", 60, 4, media=(image(5, 40),)), request("b", 70, 4, media=(image(21, 40),))
+    other_tenant = replace(first, id="c", cache_namespace="other")
+    for each, encoded in ((first, 1), (moved, 1), (other_tenant, 2)):
+        assert outcome(engine.run([each])[each.id]) == expected(each)
+        assert engine.executor.encoder.encoded == encoded
+
+
+def test_images_of_one_size_share_only_the_prefix_before_them():
+    engine, _ = start(media=True)
+    first = request("a", 100, 8, media=(image(40, 30, seed=1),))
+    second = replace(first, id="b", media=(image(40, 30, seed=2),))
+    engine.run([first])
+    events = engine.run([second])["b"]
+    assert events[0].cached_tokens == 32
+    assert outcome(events) == expected(second) != expected(first)
+
+
+def test_streams_stay_steady_while_an_image_is_encoded():
+    engine, fake = start({"speculation": False}, media=True)
+    engine.executor.encoder.parts = 500
+    engine.add(request("stream", 8, 200))
+    engine.step()
+    began = fake.now
+    events = engine.run([request("image", 60, 1, media=(image(5, 40),))])
+    assert events["image"][0].token_ids
+    assert max(gap for stats in engine.stats for gap in stats.inter_token_latencies) < 0.05
+    [waited] = [wait for stats in engine.stats[1:] for wait in stats.first_token_latencies]
+    assert waited < 1.5 * 500 * engine.executor.encoder.seconds < fake.now - began
+
+
+def test_an_aborted_request_stops_its_encoding():
+    engine, _ = start(media=True)
+    engine.executor.encoder.parts = 500
+    engine.add(request("a", 60, 1, media=(image(0, 40),)))
+    engine.step()
+    engine.abort("a")
+    engine.run([request("b", 20, 50)])
+    assert engine.executor.encoder.encoded == 0
+
+
+def test_an_encoder_that_runs_out_of_memory_fails_only_its_request():
+    engine, fake = start(media=True)
+    fail_once(fake, "encode", DeviceMemoryError("injected"))
+    failing, other = request("a", 50, 4, media=(image(5, 40),)), request("b", 70, 4, media=(image(5, 40, seed=1),))
+    events = engine.run([failing, other])
+    assert "injected" in events["a"][-1].finish.error
+    assert outcome(events["b"]) == expected(other)
+
+
+def test_position_ids_follow_each_grid_across_chunks_and_decoding():
+    engine, fake = start({"speculation": False}, media=True, rows=5)
+    engine.run([request("a", 14, 3, media=(image(2, 6, grid=(2, 3)), image(9, 4, grid=(4, 1))))])
+    ids = np.concatenate(
+        [
+            plan.positions()[:, None].repeat(3, 1) if plan.position_ids is None else plan.position_ids
+            for plan in fake.plans
+        ]
+    )
+    assert ids.T.tolist() == [
+        [0, 1, 2, 2, 2, 2, 2, 2, 5, 6, 6, 6, 6, 10, 11, 12],
+        [0, 1, 2, 2, 2, 3, 3, 3, 5, 6, 7, 8, 9, 10, 11, 12],
+        [0, 1, 2, 3, 4, 2, 3, 4, 5, 6, 6, 6, 6, 10, 11, 12],
+    ]
