@@ -35,7 +35,7 @@ class Variant(NamedTuple):
 
 
 class Card(Gpu):
-    def download(self, words):
+    def _copy_to_host(self, tensor):
         return lambda: None
 
 

@@ -12,7 +12,7 @@ import torch
 from octavo.backends.cuda.gpu import Gpu
 from octavo.backends.cuda.inputs import AttentionPlanner, InputBuffers
 from octavo.backends.cuda.kernels import attention, moe, recurrent, rowwise
-from octavo.backends.cuda.kernels.attention import KVCacheTensor, rope_and_cache
+from octavo.backends.cuda.kernels.attention import KVCacheTensor, RopeTables, rope_and_cache
 from octavo.backends.cuda.kernels.matmul import ROW_CLASSES, linear, persistent_matmul
 from octavo.backends.cuda.kernels.matvec import NormWeights, matvec
 from octavo.backends.cuda.layout import DENSE
@@ -262,10 +262,7 @@ def paged_attention(
     width = (heads.queries + (1 if heads.latent else 2) * heads.kv) * heads.size
     sink_logits = 3 + _random(gpu, torch.float32, heads.queries) if sinks else None
     op = Attention(Value(heads.queries * heads.value_size), Value(width), 0, heads, rope, heads.size**-0.5, window)
-    angles = torch.arange(widest * block_size, device=gpu.device)[:, None] * torch.tensor(
-        rope.frequencies, device=gpu.device
-    )
-    cos_sin = torch.stack([angles.cos(), angles.sin()], 1) * rope.attention_factor
+    rope_tables = RopeTables.of(gpu, rope, widest * block_size)
     sequences = [_random(gpu, dtype, start + length, width) for start, length in spans]
     if format == "int8" and not heads.latent:  # as in real models, one channel of the keys is far larger than the rest
         for sequence in sequences:
@@ -293,7 +290,7 @@ def paged_attention(
         step = input_buffers.arrays(rows + padding)
         qkv = [sequences[owner][start : start + length] for owner, start, length in chosen]
         padded = torch.cat([*qkv, qkv[0].new_full((padding, width), torch.nan)])
-        rope_and_cache(gpu, op, padded, (), cos_sin, step.positions, step.slot_mapping, cache)
+        rope_and_cache(gpu, op, padded, (), rope_tables, step, cache)
         if attend:
             wanted = [
                 reference.attention(op, sequences[owner][: start + n], start, (), sink_logits)

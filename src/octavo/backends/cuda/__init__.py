@@ -26,7 +26,8 @@ def load(
     reserved: Reserved = NOTHING_RESERVED,
     beside: Executor | None = None,
 ) -> "CudaExecutor":
-    from octavo.backends.cuda.executor import load_on
+    from octavo.backends.cuda.executor import CudaExecutor, load_on
     from octavo.backends.cuda.gpu import find_gpu
 
-    return load_on(find_gpu(ranks.gpu if ranks else 0), program, weights, settings, model_context, ranks)
+    gpu, main = find_gpu(ranks.gpu if ranks else 0), beside.runner.model if isinstance(beside, CudaExecutor) else None
+    return load_on(gpu, program, weights, settings, model_context, ranks, reserved, main)

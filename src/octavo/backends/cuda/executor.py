@@ -8,12 +8,13 @@ import functools
 import gc
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from octavo.backends.capacity import BatchLimits, fit_capacity
+from octavo.backends.capacity import NOTHING_RESERVED, BatchLimits, Reserved, fit_capacity
 from octavo.backends.cuda.cache_access import cache_access
 from octavo.backends.cuda.gpu import CudaGraphs, Gpu, buckets, is_out_of_memory, step_memory, usage_reader
 from octavo.backends.cuda.inputs import InputBuffers
@@ -36,8 +37,8 @@ from octavo.config.settings import EngineSettings
 from octavo.core.batch import (
     NO_TOKEN,
     BlockTables,
+    Floats,
     ForwardBatch,
-    Ints,
     LogitEdits,
     SamplerOutput,
     SamplingMetadata,
@@ -46,7 +47,12 @@ from octavo.core.batch import (
 from octavo.core.errors import StartupError
 from octavo.core.executor import CacheAccess, Capacity, DeviceInfo, DeviceUsage, PendingSamplerOutput
 from octavo.loader.weights import QuantFormat, WeightSource
-from octavo.models.program import Program
+from octavo.models.program import OutputName, Program
+
+
+class _Step(NamedTuple):
+    outputs: dict[OutputName, torch.Tensor]  # empty if no row needs logits
+    aux_rows: int  # 0 unless the batch wants its auxiliary hidden states
 
 
 class CudaModelRunner:
@@ -55,8 +61,10 @@ class CudaModelRunner:
     def __init__(self, model: CudaModel, limits: BatchLimits, context: int) -> None:
         self.model, self.limits = model, limits
         tables = BlockTables(limits.sequences, context, model.planner.block_size, model.planner.groups)
-        self.input_buffers = InputBuffers(model.gpu, model.planner, limits.rows, limits.logit_rows, tables)
-        self.sampler = CudaSampler(model.gpu, model.program.vocab_size, limits.logit_rows)
+        program, sizes = model.program, (limits.rows, limits.logit_rows)
+        self.input_buffers = InputBuffers(model.gpu, model.planner, *sizes, tables, program.feature_width, model.dtype)
+        logits = program.outputs.get("logits")
+        self.sampler = CudaSampler(model.gpu, logits.width if logits else 1, limits.logit_rows)
         self.graphs = CudaGraphs(model.gpu)
         self.slots = LoRASlots(model.adapters.slots, model.adapters.load) if model.adapters else None
 
@@ -69,7 +77,7 @@ class CudaModelRunner:
             {rows: functools.partial(body, self.input_buffers.arrays(rows), sampled) for rows in buckets},
         )
 
-    def logits(self, batch: ForwardBatch) -> torch.Tensor | None:
+    def forward(self, batch: ForwardBatch) -> _Step:
         rows, logit_rows = len(batch.tokens), len(batch.logit_rows)
         adapters = self.slots.assign(batch) if self.slots else None
         if self.model.collectives:
@@ -81,22 +89,32 @@ class CudaModelRunner:
             programs = self.input_buffers.stage(batch, rows, adapters)
             self.model.body(self.input_buffers.arrays(rows)._replace(programs=programs), self.sampler.sampled)
         # The tail's few launches are made while the body runs, and for just the rows that need them.
-        return self.model.tail(logit_rows) if logit_rows else None
+        return _Step(self.model.tail(logit_rows) if logit_rows else {}, rows * batch.wants_aux_hidden_states)
 
-    def sample(self, results: torch.Tensor, metadata: SamplingMetadata) -> PendingSamplerOutput:
-        if self.limits.pooling:
-            return _PendingVectors(self.model.gpu.download(results.float().view(torch.int32).flatten()), len(results))
-        return self.sampler.sample(results, metadata)
+    def sample(self, step: _Step, metadata: SamplingMetadata) -> PendingSamplerOutput:
+        """Empties the step, so that its tensors are freed now, however long the caller keeps it."""
+        gpu, rows = self.model.gpu, len(metadata.temperature)
+        logits, hidden = step.outputs.pop("logits", None), step.outputs.pop("hidden_states", None)
+        vectors = None if hidden is None else gpu.download_floats(hidden)
+        aux = gpu.download_floats(self.model.aux_hidden_states[: step.aux_rows]) if step.aux_rows else None
+        if logits is None:
+            # Nothing to fetch, but the engine times steps by their results, and must not run far ahead.
+            ended = gpu.download(self.sampler.sampled[:1])
+            tokens: PendingSamplerOutput = PendingTokens(lambda: np.zeros(rows, ended().dtype))
+        else:
+            tokens = self.sampler.sample(logits, metadata)
+        return _PendingStates(tokens, vectors, aux) if vectors or aux else tokens
 
 
 @dataclass(frozen=True, slots=True)
-class _PendingVectors:
-    wait: Callable[[], Ints]
-    rows: int
+class _PendingStates:
+    tokens: PendingSamplerOutput
+    vectors: Callable[[], Floats] | None
+    aux: Callable[[], Floats] | None
 
     def result(self) -> SamplerOutput:
-        vectors = self.wait().view(np.float32)
-        return SamplerOutput(np.zeros(self.rows, np.int32), None, vectors.reshape(self.rows, -1))
+        vectors, aux = (wait() if wait else None for wait in (self.vectors, self.aux))
+        return replace(self.tokens.result(), vectors=vectors, aux_hidden_states=aux)
 
 
 class CudaExecutor:
@@ -109,17 +127,12 @@ class CudaExecutor:
 
     def submit(self, batch: ForwardBatch) -> object:
         with step_memory():
-            return [self.runner.logits(batch)]
+            return self.runner.forward(batch)
 
     def sample(self, step: object, metadata: SamplingMetadata) -> PendingSamplerOutput:
-        assert isinstance(step, list)
-        logits = step.pop()  # so that they are freed now, however long the caller keeps its handle
+        assert isinstance(step, _Step)
         with step_memory():
-            if logits is None:
-                # Nothing to fetch, but the engine times steps by their results, and must not run far ahead.
-                ended = self.runner.model.gpu.download(self.runner.sampler.sampled[:1])
-                return PendingTokens(lambda: np.delete(ended(), 0))
-            return self.runner.sample(logits, metadata)
+            return self.runner.sample(step, metadata)
 
     def cache_access(self) -> CacheAccess:
         return cache_access(self.runner.model, self._identity, self._numerics)
@@ -145,10 +158,12 @@ def warm_up(runner: CudaModelRunner) -> None:
     for rows in dict.fromkeys(min(rows, limits.rows) for rows in counts):
         model.body(input_buffers.arrays(rows), runner.sampler.sampled)
     for rows in dict.fromkeys(min(rows, limits.logit_rows) for rows in counts):
-        runner.sample(model.tail(rows), _warmup_metadata(rows, model.program.vocab_size))
+        if model.program.tail:
+            metadata = _warmup_metadata(rows, runner.sampler.vocab_size, bool(model.program.encoder_length))
+            runner.sample(_Step(model.tail(rows), 0), metadata)
 
 
-def _warmup_metadata(rows: int, vocabulary: int) -> SamplingMetadata:
+def _warmup_metadata(rows: int, vocabulary: int, timestamps: bool) -> SamplingMetadata:
     ones, zeros = np.ones(rows, np.float32), np.zeros(rows, np.int32)
     every_row = np.arange(rows, dtype=np.int32)
     return SamplingMetadata(
@@ -162,6 +177,7 @@ def _warmup_metadata(rows: int, vocabulary: int) -> SamplingMetadata:
         logprobs=zeros + 1,
         edits=LogitEdits(every_row, zeros, ones, ones, ones),
         masks=TokenBitmasks(every_row, np.full((rows, -(-vocabulary // 32)), 0xFFFFFFFF, np.uint32)),
+        first_timestamps=zeros if timestamps else None,
     )
 
 
@@ -177,20 +193,36 @@ def load_on(
     settings: EngineSettings,
     model_context: int,
     ranks: Communicator | None = None,
+    reserved: Reserved = NOTHING_RESERVED,
+    main: CudaModel | None = None,
 ) -> CudaExecutor:
-    if gpu.real:
+    """`main` is the model that this program runs beside. One with no tail writes to that model's KV cache."""
+    if main and settings.dtype == "auto" and not (program.pooling or program.overflows_float16):
+        settings = replace(settings, dtype=main.numerics.dtype)  # type: ignore[arg-type]
+    if gpu.real and not main:
         logger.warning("This version of the CUDA backend has not yet run on a GPU; `make gpu-check` tests it")
     numerics = choose_numerics(program, settings, weights)
     limits = choose_limits(gpu.spec, program, settings, model_context, ranks)
     torch.cuda.empty_cache()
     free = gpu.free_memory()
-    budget = min(int(settings.gpu_memory_utilization * gpu.memory), usable_memory(free))
+    budget = min(int(settings.gpu_memory_utilization * gpu.memory), usable_memory(free)) - reserved.bytes
     quant_formats = {} if settings.quantization else stored_formats(program, weights)
     _check_weights_fit(gpu, program, quant_formats, settings, numerics, budget)
     collectives = CudaCollectives(gpu, program, ranks, numerics.invariant) if ranks else None
     try:
         return _start(
-            gpu, program, weights, quant_formats, settings, model_context, numerics, limits, budget, collectives
+            gpu,
+            program,
+            weights,
+            quant_formats,
+            settings,
+            model_context,
+            numerics,
+            limits,
+            budget,
+            collectives,
+            reserved,
+            main,
         )
     except RuntimeError as error:
         if not is_out_of_memory(error):
@@ -213,6 +245,8 @@ def _start(
     limits: BatchLimits,
     budget: int,
     collectives: CudaCollectives | None,
+    reserved: Reserved,
+    main: CudaModel | None,
 ) -> CudaExecutor:
     free = gpu.free_memory()
     bits, dtype = choose_bits(program, settings.quantization), getattr(torch, numerics.dtype)
@@ -229,7 +263,8 @@ def _start(
 
     # Profile with one block and state. torch caches its allocations, so what is free afterwards is free at the peak.
     model.allocate_cache(1, 1)
-    block_bytes = sum(tensor.nbytes for tensor in model.kv_cache)
+    shared_cache = main.kv_cache if main and not program.tail else None
+    block_bytes = 0 if shared_cache else sum(tensor.nbytes for tensor in model.kv_cache) + reserved.block_bytes
     if gpu.real:
         runner.capture(sizes)
         torch.cuda.empty_cache()
@@ -255,7 +290,10 @@ def _start(
 
     runner.capture([])
     torch.cuda.empty_cache()
-    model.allocate_cache(capacity.blocks, capacity.states)
+    if shared_cache:
+        model.kv_cache = shared_cache
+    else:
+        model.allocate_cache(capacity.blocks, capacity.states)
     runner.capture(sizes)
     if gpu.real:
         warm_up(runner)  # reserves the workspace again, before another process can

@@ -14,13 +14,14 @@ import triton
 from numpy.typing import NDArray
 
 from octavo.backends.cuda.memory import FP8_CAPABILITY, GpuSpec
+from octavo.core.batch import Floats
 from octavo.core.errors import DeviceMemoryError, StartupError
 from octavo.core.executor import DeviceUsage
 
 logger = logging.getLogger(__name__)
 
 FUSED = {"enable_fp_fusion": True}  # a launch option, whose default differs between Triton's releases
-_INTERPRETER_MEMORY = 1 << 28
+_INTERPRETER_MEMORY = 1 << 29
 _OUT_OF_MEMORY = ("out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
 
 
@@ -61,16 +62,27 @@ class Gpu:
         """A staging buffer. torch recycles these, and only once the copies that use them are done."""
         return torch.empty(words, dtype=torch.int32, pin_memory=self.real)
 
+    def pinned_like(self, tensor: torch.Tensor) -> torch.Tensor:
+        return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=self.real)
+
     def download(self, words: torch.Tensor) -> Callable[[], NDArray[np.int32]]:
         """Start copying to the host, and return the function that waits for the copy."""
-        host = self.pinned(len(words))
-        host.copy_(words, non_blocking=True)
+        wait = self._copy_to_host(words)
+        return lambda: wait().numpy().copy()
+
+    def download_floats(self, values: torch.Tensor) -> Callable[[], Floats]:
+        """Like `download`. 16-bit values are widened on the host, which halves the copy."""
+        wait = self._copy_to_host(values)
+        return lambda: wait().to(torch.float32, copy=True).numpy()
+
+    def _copy_to_host(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+        host = self.pinned_like(tensor).copy_(tensor, non_blocking=True)
         copied = torch.cuda.current_stream(self.device).record_event() if self.real else None
 
-        def wait() -> NDArray[np.int32]:
+        def wait() -> torch.Tensor:
             if copied is not None:
                 copied.synchronize()
-            return host.numpy().copy()
+            return host
 
         return wait
 

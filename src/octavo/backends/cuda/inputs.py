@@ -92,6 +92,8 @@ class AttentionPlanner:
         offset = index * size[span]
         count = np.minimum(size[span], batch.lengths[span] - offset)
         seen = batch.starts[span] + (offset + count if self.causal else batch.lengths[span])
+        if self.causal and batch.last_visible is not None:
+            seen = batch.last_visible[first_rows[span] + offset + count - 1] + 1
         tiles = _Tiles(span, first_rows[span] + offset, count, kind[span], shared[span], seen)
         members = np.arange(rows)
         own = len(span)
@@ -172,6 +174,9 @@ class DeviceBatch(NamedTuple):
     token_type_ids: torch.Tensor
     adapters: torch.Tensor  # each row's LoRA slot, or -1
     logit_rows: torch.Tensor
+    feature_rows: torch.Tensor  # 1 + each row's index in `features`, or 0. Empty, as are the next two, without features
+    position_ids: torch.Tensor  # [rows, 3]
+    last_visible: torch.Tensor
     counts: torch.Tensor  # this and the next four as in `AttentionPlan`
     work_items: torch.Tensor
     members: torch.Tensor
@@ -182,6 +187,7 @@ class DeviceBatch(NamedTuple):
     row_spans: torch.Tensor  # each row's span
     state_writes: torch.Tensor
     block_tables: torch.Tensor
+    features: torch.Tensor  # in the activations' type
     programs: tuple[int, ...]  # attention's grid sizes: narrow items, wide items, merges
 
 
@@ -219,8 +225,18 @@ def _state_arrays(batch: ForwardBatch, span: Array, index: Array) -> tuple[Array
 class InputBuffers:
     """Addresses depend only on the number of rows, as CUDA graphs need. Only new block table entries are copied."""
 
-    def __init__(self, gpu: Gpu, planner: AttentionPlanner, rows: int, logit_rows: int, tables: BlockTables) -> None:
-        self._gpu, self._planner, self._logit_rows = gpu, planner, logit_rows
+    def __init__(
+        self,
+        gpu: Gpu,
+        planner: AttentionPlanner,
+        rows: int,
+        logit_rows: int,
+        tables: BlockTables,
+        feature_width: int = 0,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        self._gpu, self._planner, self._logit_rows, self._feature_width = gpu, planner, logit_rows, feature_width
+        self._features = torch.empty((rows, feature_width), dtype=dtype, device=gpu.device)
         self._buffer = torch.zeros(_offsets(self._sizes(rows))[-1], dtype=torch.int32, device=gpu.device)
         self._tables, self._device_tables = tables, self._buffer.new_zeros(tables.blocks.size)
 
@@ -229,7 +245,7 @@ class InputBuffers:
         sizes = self._sizes(rows)
         offsets = _offsets(sizes)
         views = [self._buffer[offset : offset + size] for offset, size in zip(offsets, sizes, strict=False)]
-        return DeviceBatch._make([*views, self._device_tables, self._planner.programs(rows)])
+        return DeviceBatch._make([*views, self._device_tables, self._features, self._planner.programs(rows)])
 
     def stage(self, batch: ForwardBatch, rows: int, adapters: Array | None = None) -> tuple[int, ...]:
         """Copy the batch, padded to `rows`, and its spans' `adapters`. Returns the grid sizes that it needs."""
@@ -252,7 +268,8 @@ class InputBuffers:
         staged = host.numpy()
         staged[:] = 0
         states = _state_arrays(batch, span, index)
-        contents = (batch.tokens, positions, slots, token_type_ids, adapters, batch.logit_rows, *work, *states)
+        media = self._stage_media(batch, positions) if self._feature_width else (positions[:0],) * 3
+        contents = (batch.tokens, positions, slots, token_type_ids, adapters, batch.logit_rows, *media, *work, *states)
         for offset, size, array in zip(offsets, sizes, contents, strict=False):
             staged[offset : offset + size][: array.size] = array.reshape(-1)
         self._buffer[: len(host)].copy_(host, non_blocking=True)
@@ -262,6 +279,18 @@ class InputBuffers:
     def clear(self) -> None:
         """Stage an empty batch, for any number of rows. Running it writes only the KV cache's first slot."""
         self._buffer.zero_()
+
+    def _stage_media(self, batch: ForwardBatch, positions: Array) -> tuple[Array, Array, Array]:
+        """Copy the features, and return `feature_rows`, `position_ids` and `last_visible`."""
+        feature_rows = np.zeros_like(positions)
+        if batch.features:
+            rows, values = batch.features
+            feature_rows[rows] = 1 + np.arange(len(rows))
+            target = self._features[: len(rows)]
+            host = self._gpu.pinned_like(target).copy_(torch.from_numpy(values[:, : self._feature_width]))
+            target.copy_(host, non_blocking=True)
+        position_ids = positions.repeat(3) if batch.position_ids is None else batch.position_ids
+        return feature_rows, position_ids, positions if batch.last_visible is None else batch.last_visible
 
     def _update_tables(self, batch: ForwardBatch) -> None:
         if len(batch.block_table_updates):
@@ -273,4 +302,5 @@ class InputBuffers:
     def _sizes(self, rows: int) -> list[int]:
         work = 4, 6 * self._planner.max_work_items(rows), 2 * rows, rows, 3 * rows
         states = 1, 4 * rows, rows, rows
-        return [rows, rows, rows * self._planner.groups, rows, rows, min(rows, self._logit_rows), *work, *states]
+        tokens = rows, rows, rows * self._planner.groups, rows, rows, min(rows, self._logit_rows)
+        return [*tokens, *((rows, 3 * rows, rows) if self._feature_width else (0, 0, 0)), *work, *states]

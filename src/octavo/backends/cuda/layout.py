@@ -68,7 +68,9 @@ def vectors_of(op: Op) -> tuple[tuple[FusedWeights, bool], ...]:
             biases = (_by_expert(op.gate_biases, op.up_biases), False), (op.down_biases, False)
             return *biases, *each(op.score_bias, op.expert_scales, float32=True)
         case Attention():
-            return *each(*(*op.qk_norms, None, None)[:2], float32=False), *each(op.sinks, float32=True)
+            return *each(*(*op.qk_norms, None, None)[:2], float32=False), *each(
+                op.sinks, op.position_bias, float32=True
+            )
         case CausalConv1d():
             return each(op.weight, op.bias, float32=True)
         case LinearAttention():
@@ -96,7 +98,7 @@ def choose_bits(program: Program, quantization: str | None) -> dict[FusedWeights
         tables = [(op.table,) for op in program.body if isinstance(op, Embedding)]
         unaligned = [stack for stack in stacks if stack[0].shape[1] % MAX_GROUP_SIZE]
         return bits | dict.fromkeys([*tables, stacks[-1], *unaligned], DENSE)
-    mixed = bits | {stack: max(bits[stack], 8) for stack in (stacks[0], stacks[-1])}
+    mixed = bits | {stack: max(bits[stack], 8) for stack in stacks[:1] + stacks[-1:]}
     return mixed if 8 * bytes_needed(mixed, 2) <= _MAX_MEAN_BITS * sum(map(count_weights, bits)) else bits
 
 

@@ -18,6 +18,7 @@ from octavo.backends.cuda.layout import (
 from octavo.backends.sharding import Communicator
 from octavo.config.settings import EngineSettings
 from octavo.core.errors import StartupError
+from octavo.core.executor import needs_whole_prompts
 from octavo.loader.weights import QuantFormat, WeightSource, describe_formats
 from octavo.models.program import CacheSpec, GatedLinear, MoE, Op, Program, operands_of
 
@@ -36,6 +37,7 @@ _HEADROOM = 256 << 20  # always left free: the driver loads cuBLAS's kernels as 
 _ROUNDING = 2 << 20  # what the allocator may add to each tensor of KV or states
 _LOGIT_COPIES = 3  # the head's output, its float32 form and the sampler's scratch
 _PARTIALS_PER_ROW = 6  # about what `AttentionPlanner.max_partials` comes to
+_MIN_PARTIAL_ROWS = 256
 
 
 class GpuSpec(NamedTuple):
@@ -88,10 +90,14 @@ def memory_requirements_on(
     quant_formats = {} if settings.quantization else stored_formats(program, weights)
     kv_layout = kv_cache_layout(program, context)
     matrices = bytes_needed(choose_bits(program, settings.quantization), numerics.itemsize, quant_formats)
-    activations = limits.rows * max(map(_row_width, program.body)) * numerics.itemsize
-    logits = limits.logit_rows * program.output.width * 4 * _LOGIT_COPIES
+    row_width = max(map(_row_width, program.ops if needs_whole_prompts(program.pooling) else program.body))
+    row_width += program.feature_width + (aux.width if (aux := program.outputs.get("aux_hidden_states")) else 0)
+    tail_operands = limits.logit_rows * sum(value.width for value in program.tail_operands)
+    activations = (limits.rows * row_width + tail_operands) * numerics.itemsize
+    logits = limits.logit_rows * program.output.width * 4 * (_LOGIT_COPIES if "logits" in program.outputs else 1)
     rope_tables = context * 2 * 4 * sum(map(rope_table_width, {op.rope for op in program.attentions}))
-    partials = limits.logit_rows * max(op.out.width for op in program.attentions) * 4 * _PARTIALS_PER_ROW
+    attention_width = max((op.out.width for op in program.attentions), default=0)
+    partials = max(max_cascade_rows(limits), _MIN_PARTIAL_ROWS) * attention_width * 4 * _PARTIALS_PER_ROW
     unmeasured = unmeasured_bytes(len(kv_layout.tensors) + len(program.state_sizes))
     return MemoryRequirements(
         describe_precision(gpu, settings, numerics, quant_formats),
@@ -102,6 +108,11 @@ def memory_requirements_on(
         limits,
         state_bytes=4 * sum(program.state_sizes),
     )
+
+
+def max_cascade_rows(limits: BatchLimits) -> int:
+    """As in `AttentionPlanner`. Prompts that run whole share no prefix."""
+    return 0 if needs_whole_prompts(limits.pooling) else limits.logit_rows
 
 
 def _token_bytes(spec: CacheSpec, numerics: Numerics) -> int:
@@ -118,7 +129,9 @@ def choose_limits(
     sequences = 1024 if large else 256
     if ranks:  # all must warm up and capture steps of the same sizes
         sequences, rows = ranks.all_reduce_min(sequences, rows)
-    return batch_limits(settings, model_context, sequences=sequences, rows=rows, pooling=program.pooling)
+    return batch_limits(
+        settings, model_context, sequences=sequences, rows=rows, pooling=program.pooling, min_chunk=program.min_chunk
+    )
 
 
 def choose_numerics(program: Program, settings: EngineSettings, weights: WeightSource) -> Numerics:

@@ -13,12 +13,12 @@ from octavo.backends.capacity import BatchLimits, kv_cache_layout
 from octavo.backends.cuda.gpu import Gpu
 from octavo.backends.cuda.inputs import DeviceBatch
 from octavo.backends.cuda.kernels import attention, moe, recurrent, rowwise
-from octavo.backends.cuda.kernels.attention import KVCacheTensor, rope_and_cache
+from octavo.backends.cuda.kernels.attention import KVCacheTensor, RopeTables, rope_and_cache
 from octavo.backends.cuda.kernels.matmul import batched_matmul, linear, sum_splits
 from octavo.backends.cuda.kernels.matvec import NormWeights, matvec
 from octavo.backends.cuda.kernels.moe import SortedAssignments, grouped_matmul, sort_assignments
-from octavo.backends.cuda.layout import FusedWeights, matrices_of, rope_table_width, vectors_of
-from octavo.backends.cuda.memory import Numerics
+from octavo.backends.cuda.layout import FusedWeights, matrices_of, vectors_of
+from octavo.backends.cuda.memory import Numerics, max_cascade_rows
 from octavo.backends.cuda.weights import Activations, CudaWeights, Matrix
 from octavo.backends.lora import RANK_MULTIPLE
 from octavo.backends.sharding import Communicator
@@ -35,15 +35,17 @@ from octavo.models.program import (
     Collective,
     Concat,
     Embedding,
+    Features,
     GatedLinear,
+    LayerNorm,
     Linear,
     LinearAttention,
     MoE,
     Multiply,
     Norm,
     Op,
+    OutputName,
     Program,
-    RotaryEmbedding,
     Value,
     Weight,
     operands_of,
@@ -191,6 +193,8 @@ def _stages(gpu: Gpu, ops: Sequence[Op], kept: Sequence[Value], weights: CudaWei
         matrices = [weights.matrices[stack] for stack in matrices_of(op)]
         vectors = [weights.vectors.get(stack) for stack, _ in vectors_of(op)]
         vectors = [rowwise.concat_table(gpu, op)] if isinstance(op, Concat) else vectors
+        if isinstance(op, Attention) and op.position_bias:
+            vectors[-1] = attention.bias_by_distance(op, weights.vectors[op.position_bias,])
         stages.append(_Stage(op, matrices, vectors, fuses, fuses_in_matvec, product, last_reads))
     return stages
 
@@ -203,12 +207,6 @@ def _factor(op: Multiply, values: dict[Value, torch.Tensor], vectors: list[torch
     if isinstance(op.factor, Value):
         return values[op.factor]
     return vectors[0] if isinstance(op.factor, Weight) else op.factor
-
-
-def _cos_sin(gpu: Gpu, rope: RotaryEmbedding, context: int) -> torch.Tensor:
-    frequencies = torch.tensor(rope.frequencies[: rope_table_width(rope)], dtype=torch.float32, device=gpu.device)
-    angles = torch.arange(context, device=gpu.device)[:, None] * frequencies
-    return torch.stack([angles.cos(), angles.sin()], 1) * rope.attention_factor
 
 
 class CudaModel:
@@ -227,28 +225,32 @@ class CudaModel:
         collectives: CudaCollectives | None = None,
     ) -> None:
         self.gpu, self.program, self.adapters, self.collectives = gpu, program, adapters, collectives
-        self._numerics, self._dtype = numerics, getattr(torch, numerics.dtype)
-        self._body = _stages(gpu, program.body, program.tail_operands, weights)
-        self._tail = _stages(gpu, program.tail, (), weights)
-        self._head = next(op for op in reversed(program.tail) if not isinstance(op, Collective | Multiply))
+        self.weights, self.numerics, self.dtype = weights, numerics, getattr(torch, numerics.dtype)
+        self._aux = program.outputs.get("aux_hidden_states")
+        self._body = _stages(gpu, program.body, (*program.tail_operands, *program.outputs.values()), weights)
+        self._tail = _stages(gpu, program.tail, tuple(program.outputs.values()), weights)
+        self._head = next((op for op in reversed(program.tail) if not isinstance(op, Collective | Multiply)), None)
         shapes = {op.heads for op in program.attentions}
         if any(heads.size % 2 for heads in shapes):
             raise StartupError("on a GPU, the head size must be even: use --device cpu")
-        cos_sin = {rope: _cos_sin(gpu, rope, context) for rope in {op.rope for op in program.attentions}}
-        self._cos_sin = {op.out: cos_sin[op.rope] for op in program.attentions}
+        ropes = {rope: RopeTables.of(gpu, rope, context) for rope in {op.rope for op in program.attentions}}
+        self._ropes = {op.out: ropes[op.rope] for op in program.attentions}
         self._tiles = {
-            heads: attention.choose_tiles(gpu, heads, self._dtype, numerics.kv_format, numerics.invariant)
+            heads: attention.choose_tiles(gpu, heads, self.dtype, numerics.kv_format, numerics.invariant)
             for heads in shapes
+            if heads.queries
         }
         self.kv_layout = kv_cache_layout(program, context)
-        kinds = numerics.invariant, program.attentions[0].causal, len(self.kv_layout.windows)
-        self.planner = attention.make_planner(gpu, self._tiles, block_size, limits.logit_rows, *kinds)
-        size = self.planner.max_partials * max(heads.queries * (heads.value_size + 4) for heads in shapes)
+        kinds = numerics.invariant, all(op.causal for op in program.attentions), len(self.kv_layout.windows)
+        self.planner = attention.make_planner(gpu, self._tiles, block_size, max_cascade_rows(limits), *kinds)
+        size = self.planner.max_partials * max((each.queries * (each.value_size + 4) for each in shapes), default=0)
         self._partials = torch.empty(size, dtype=torch.float32, device=gpu.device)
         self._tail_operands = {
-            value: torch.zeros((limits.logit_rows, value.width), dtype=self._dtype, device=gpu.device)
+            value: torch.zeros((limits.logit_rows, value.width), dtype=self.dtype, device=gpu.device)
             for value in program.tail_operands
         }
+        aux_shape = limits.rows, self._aux.width if self._aux else 0
+        self.aux_hidden_states = torch.empty(aux_shape, dtype=self.dtype, device=gpu.device)
         self._tail_lora_slots = torch.zeros((limits.logit_rows, 1), dtype=torch.int32, device=gpu.device)
         self._lora_rows: SortedAssignments | None = None  # the rows that are being run
         self.kv_cache: list[KVCacheTensor] = []
@@ -256,30 +258,36 @@ class CudaModel:
 
     def allocate_cache(self, num_blocks: int, num_states: int) -> None:
         self.kv_cache, self.states = [], []  # frees the old tensors first
-        size, kv_format = self.planner.block_size, self._numerics.kv_format
+        size, kv_format = self.planner.block_size, self.numerics.kv_format
         for spec in self.kv_layout.tensors:
-            self.kv_cache.append(KVCacheTensor.allocate(self.gpu, num_blocks, size, spec, kv_format, self._dtype))
+            self.kv_cache.append(KVCacheTensor.allocate(self.gpu, num_blocks, size, spec, kv_format, self.dtype))
         for state_size in self.program.state_sizes:
             self.states.append(self._partials.new_empty((num_states, state_size)))
 
     def body(self, batch: DeviceBatch, sampled: torch.Tensor) -> None:
         tokens = self.collectives.local_token_ids(batch.input_ids, sampled) if self.collectives else batch.input_ids
         embed = functools.partial(self._embed, batch, tokens, sampled)
-        values = {self._body[0].op.out: embed(self._body[0])}
+        first = self._body[0]  # its kernel is the one that waits for the batch's arrays
+        assert isinstance(first.op, Embedding | Features)
+        values = {
+            first.op.out: embed(first) if isinstance(first.op, Embedding) else _place_features(first.op, {}, batch)
+        }
         if self.adapters:
             self._lora_rows = self.adapters.group(batch.adapters[:, None])
             rowwise.gather_rows(self.gpu, self._tail_lora_slots, batch.adapters[:, None], batch.logit_rows)
         self._run(self._body[1:], values, batch, embed)
         for value, buffer in self._tail_operands.items():
             rowwise.gather_rows(self.gpu, buffer, values[value], batch.logit_rows)
+        if self._aux:
+            self.aux_hidden_states[: len(batch.positions)].copy_(values[self._aux])
 
-    def tail(self, rows: int) -> torch.Tensor:
-        """float32 logits, or a pooling model's vectors."""
+    def tail(self, rows: int) -> dict[OutputName, torch.Tensor]:
+        """The outputs of the logit rows. Logits are float32."""
         if self.adapters:
             self._lora_rows = self.adapters.group(self._tail_lora_slots[:rows])
         values = {value: buffer[:rows] for value, buffer in self._tail_operands.items()}
         self._run(self._tail, values)
-        return values[self.program.output]
+        return {name: values[value] for name, value in self.program.outputs.items() if value is not self._aux}
 
     def _run(
         self,
@@ -289,7 +297,7 @@ class CudaModel:
         embed: Callable[[_Stage], torch.Tensor] | None = None,
     ) -> None:
         gpu = self.gpu
-        single_row = len(next(iter(values.values()))) == 1 and not (self._numerics.invariant or self.adapters)
+        single_row = len(next(iter(values.values()))) == 1 and not (self.numerics.invariant or self.adapters)
         norms: dict[Value, NormWeights] = {}  # values that their readers have yet to normalize
         addend: torch.Tensor | None = None  # a residual that the previous op left to a norm
         for stage in stages:
@@ -298,7 +306,7 @@ class CudaModel:
             deferred = stage.fuses and not single_row
             match op:
                 case Norm():
-                    out, norm = values[op.x], NormWeights(vectors[0], op.eps, vectors[1])
+                    out, norm = values[op.x], NormWeights(vectors[0], op.eps, vectors[1], isinstance(op, LayerNorm))
                     if stage.fuses_in_matvec if single_row else stage.fuses and not self.adapters:
                         norms[op.out] = norm
                     else:
@@ -325,6 +333,8 @@ class CudaModel:
                     out = moe.fused_moe(gpu, op, values[op.x], values[op.router_logits], residual, experts)
                 case Embedding() if embed:
                     out = embed(stage)
+                case Features() if batch:
+                    out = _place_features(op, values, batch)
                 case Attention() if batch:
                     out = self._attend(op, values[op.qkv], batch, *vectors)
                 case CausalConv1d() if batch:
@@ -343,13 +353,14 @@ class CudaModel:
         op, [table] = stage.op, stage.matrices
         assert isinstance(op, Embedding)
         whole = table.outputs == self.program.vocab_size
-        x = rowwise.embed(batch.input_ids if whole else tokens, sampled, table, self._dtype, op.scale)
+        x = rowwise.embed(batch.input_ids if whole else tokens, sampled, table, self.dtype, op.scale)
         for other, name in zip(stage.vectors, op.inputs[1:], strict=True):
-            x += rowwise.embed(getattr(batch, name), sampled, Matrix(other), self._dtype)
+            offset = op.position_offset if name == "positions" else 0
+            x += rowwise.embed(getattr(batch, name), sampled, Matrix(other), self.dtype, offset=offset)
         return x
 
     def _result_type(self, op: Op) -> torch.dtype:
-        return torch.float32 if op is self._head or (isinstance(op, Linear) and op.exact) else self._dtype
+        return torch.float32 if op is self._head or (isinstance(op, Linear) and op.exact) else self.dtype
 
     def _matvec(
         self,
@@ -385,10 +396,10 @@ class CudaModel:
         rows = rowwise.operand(gpu, x, matrix, norm, addend)
         if self.adapters and (stack := matrices_of(op)[0]) in self.adapters.matrices:
             assert self._lora_rows
-            out = linear(gpu, rows, matrix, dtype, bias, None, self._numerics.invariant)
+            out = linear(gpu, rows, matrix, dtype, bias, None, self.numerics.invariant)
             out = self.adapters.apply(stack, x, out, self._lora_rows, gate)
         else:
-            out = linear(gpu, rows, matrix, dtype, bias, gate, self._numerics.invariant)
+            out = linear(gpu, rows, matrix, dtype, bias, gate, self.numerics.invariant)
         if residual is not None:
             out += residual
         return self._finish(stage, op, values, out) if isinstance(op, Linear) else out
@@ -408,12 +419,19 @@ class CudaModel:
         q_norm: torch.Tensor | None,
         k_norm: torch.Tensor | None,
         sinks: torch.Tensor | None,
+        bias: torch.Tensor | None,
     ) -> torch.Tensor:
         group, tensor = self.kv_layout.layers[op.layer]
-        cache, cos_sin, tiles = self.kv_cache[tensor], self._cos_sin[op.out], self._tiles[op.heads]
-        rope_and_cache(self.gpu, op, qkv, (q_norm, k_norm), cos_sin, batch.positions, batch.slot_mapping, cache, group)
-        rows = self.planner.tile_rows
-        return attention.attend(self.gpu, op, qkv, cache, batch, tiles, rows, self._partials, sinks, group)
+        cache = self.kv_cache[tensor]
+        rope_and_cache(self.gpu, op, qkv, (q_norm, k_norm), self._ropes[op.out], batch, cache, group)
+        if not op.heads.queries:
+            return qkv.new_empty((len(qkv), 0))
+        tiles, rows = self._tiles[op.heads], self.planner.tile_rows
+        return attention.attend(self.gpu, op, qkv, cache, batch, tiles, rows, self._partials, sinks, bias, group)
+
+
+def _place_features(op: Features, values: dict[Value, torch.Tensor], batch: DeviceBatch) -> torch.Tensor:
+    return rowwise.place_features(op, values[op.x] if op.x else None, batch.features, batch.feature_rows)
 
 
 def _capped(op: Linear, y: torch.Tensor) -> torch.Tensor:

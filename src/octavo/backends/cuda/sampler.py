@@ -51,11 +51,11 @@ class PendingScores:
 
 class CudaSampler:
     def __init__(self, gpu: Gpu, vocab_size: int, rows: int) -> None:
-        self._gpu, self._vocab_size = gpu, vocab_size
+        self._gpu, self.vocab_size = gpu, vocab_size
         block = min(max(triton.next_power_of_2(vocab_size), 128), 8192)
         self._shape = {"VOCABULARY": vocab_size, "BLOCK": block, "num_warps": max(block // 512, 1), **FUSED}
         self._blocks = triton.next_power_of_2(triton.cdiv(vocab_size, sampling.TOKENS.value))
-        self._maxima, self._masses = torch.empty((2, rows, max(self._blocks, 4)), device=gpu.device)
+        self._maxima = torch.empty((rows, max(self._blocks, 4)), device=gpu.device)
         self._kept_blocks = torch.empty_like(self._maxima, dtype=torch.int32)
         self.sampled = torch.zeros(rows, dtype=torch.int32, device=gpu.device)
 
@@ -64,23 +64,25 @@ class CudaSampler:
         gpu, rows = self._gpu, len(logits)
         max_logprobs = int(metadata.logprobs.max())
         if (masks := metadata.masks) is not None and len(masks.rows):
-            grid = (len(masks.rows), triton.cdiv(self._vocab_size, self._shape["BLOCK"]))
+            grid = (len(masks.rows), triton.cdiv(self.vocab_size, self._shape["BLOCK"]))
             sampling.mask_logits[grid](logits, *upload(gpu, masks.rows, masks.bits), **self._shape)
-        raw = logits
-        if (edits := metadata.edits) is not None and max_logprobs >= 0:
+        raw, edits, first_timestamps = logits, metadata.edits, metadata.first_timestamps
+        if (edits is not None or first_timestamps is not None) and max_logprobs >= 0:
             raw = logits.clone()
         if edits is not None and edits.tables:
-            biased, indices, tables = upload(gpu, *edits.stacked_bias_tables(self._vocab_size))
-            logits.index_add_(0, biased, tables.view(torch.float32).view(-1, self._vocab_size)[indices])
+            biased, indices, tables = upload(gpu, *edits.stacked_bias_tables(self.vocab_size))
+            logits.index_add_(0, biased, tables.view(torch.float32).view(-1, self.vocab_size)[indices])
         if edits is not None and (count := len(edits.rows)):
             arrays = upload(gpu, edits.rows, edits.tokens, edits.bias, edits.repetition, edits.penalty)
-            sampling.edit_logits[(triton.cdiv(count, 256),)](logits, *arrays, count, self._vocab_size, 256, **FUSED)
+            sampling.edit_logits[(triton.cdiv(count, 256),)](logits, *arrays, count, self.vocab_size, 256, **FUSED)
+        if first_timestamps is not None:
+            sampling.prefer_timestamps[(rows,)](logits, *upload(gpu, first_timestamps), **self._shape)
         filters = (metadata.temperature, metadata.top_p, metadata.top_k, metadata.min_p)
         searched = metadata.logprobs * (metadata.logprobs <= MAX_SEARCHED_LOGPROBS)
         *settings, wanted = upload(gpu, *filters, metadata.seeds, metadata.positions, metadata.given, searched)
-        sizes = {"VOCABULARY": self._vocab_size, "BLOCKS": self._blocks, **FUSED}
+        sizes = {"VOCABULARY": self.vocab_size, "BLOCKS": self._blocks, **FUSED}
         sampling.find_maxima[(rows, triton.cdiv(self._blocks, 64))](self._maxima, logits, STEP=64, **sizes)
-        scratch = self._maxima, self._kept_blocks, self._masses
+        scratch = self._maxima, self._kept_blocks
         sampling.draw_tokens[(rows,)](
             self.sampled, logits, *scratch, *settings, num_warps=self._shape["num_warps"], **sizes
         )

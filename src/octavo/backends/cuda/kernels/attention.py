@@ -17,7 +17,8 @@ import triton.language as tl
 from octavo.backends.cuda.gpu import Gpu
 from octavo.backends.cuda.inputs import NARROW, WIDE, AttentionPlanner, DeviceBatch
 from octavo.backends.cuda.kernels.common import dot, end_after_previous, launch_dependents, wait_for_previous
-from octavo.models.program import Attention, AttentionHeads, CacheSpec
+from octavo.backends.cuda.layout import rope_table_width
+from octavo.models.program import ALL_POSITIONS, Attention, AttentionHeads, CacheSpec, RotaryEmbedding
 
 
 class KVCacheTensor(NamedTuple):
@@ -45,6 +46,19 @@ class KVCacheTensor(NamedTuple):
         return {"SIDES": sides, "KV": kv, "BLOCK_SIZE": block_size, "SIZE": size, "FORMAT": self.format}
 
 
+class RopeTables(NamedTuple):
+    cos_sin: torch.Tensor  # float32 [positions, 2, `rope_table_width`]
+    axes: torch.Tensor  # int32, for each of those pairs
+
+    @staticmethod
+    def of(gpu: Gpu, rope: RotaryEmbedding, context: int) -> "RopeTables":
+        width = rope_table_width(rope)
+        frequencies = torch.tensor(rope.frequencies[:width], dtype=torch.float32, device=gpu.device)
+        angles = torch.arange(context, device=gpu.device)[:, None] * frequencies
+        axes = torch.tensor(rope.axes[:width] or (0,) * width, dtype=torch.int32, device=gpu.device)
+        return RopeTables(torch.stack([angles.cos(), angles.sin()], 1) * rope.attention_factor, axes)
+
+
 _ROPE_BLOCK = 4096  # query values in a program
 
 
@@ -57,22 +71,24 @@ def rope_and_cache(
     op: Attention,
     qkv: torch.Tensor,
     qk_norms: Sequence[torch.Tensor | None],
-    cos_sin: torch.Tensor,
-    positions: torch.Tensor,
-    slot_mapping: torch.Tensor,
+    tables: RopeTables,
+    batch: DeviceBatch,
     cache: KVCacheTensor,
     group: int = 0,
 ) -> None:
     """Apply RoPE to the queries in place, and write keys and values to the KV cache.
 
-    A slot is block_id * block_size + offset, or -1 for none. `cos_sin` is float32 [positions, 2, `rope_table_width`].
+    A slot is block_id * block_size + offset, or -1 for none.
     """
     heads, rope, dims = op.heads, op.rope, _padded(op.heads.size)
-    query_block = min(triton.next_power_of_2(heads.queries), _ROPE_BLOCK // dims)
-    parts = triton.cdiv(heads.queries, query_block)
+    queries = heads.queries or 1  # a program also writes keys and values
+    query_block = min(triton.next_power_of_2(queries), _ROPE_BLOCK // dims)
+    parts = triton.cdiv(queries, query_block)
+    position_ids, axes = (batch.position_ids, tables.axes) if len(batch.position_ids) else (None, None)
     _rope_and_cache[(len(qkv), parts)](
-        qkv, *(qk_norms or (None, None)), op.eps, cos_sin, positions, slot_mapping, cache.data, cache.scales, group,
-        GROUPS=len(slot_mapping) // len(qkv), PAIRS=len(rope.frequencies), TURNED=cos_sin.shape[2],
+        qkv, *(qk_norms or (None, None)), op.eps, tables.cos_sin, batch.positions, position_ids, axes,
+        batch.slot_mapping, cache.data, cache.scales, group,
+        GROUPS=len(batch.slot_mapping) // len(qkv), PAIRS=len(rope.frequencies), TURNED=len(tables.axes),
         BETA=rope.temperature_beta, PERIOD=rope.temperature_period, VALUE_NORM=op.value_norm, WRITES=not op.shares_kv,
         HEADS=qkv.shape[1] // heads.size, QUERIES=heads.queries, QUERY_BLOCK=query_block, DIMS=dims,
         KV_BLOCK=triton.next_power_of_2(triton.cdiv(heads.kv, parts)), **cache.layout, **gpu.launch_options,
@@ -162,11 +178,11 @@ def _butterfly(x, STRIDE: tl.constexpr):
 
 @triton.jit(do_not_specialize=["group"])
 def _rope_and_cache(
-    qkv, q_norm, k_norm, epsilon, cos_sin, positions, slot_mapping, kv_cache, scales, group, GROUPS: tl.constexpr,
-    PAIRS: tl.constexpr, TURNED: tl.constexpr, BETA: tl.constexpr, PERIOD: tl.constexpr, VALUE_NORM: tl.constexpr,
-    WRITES: tl.constexpr, HEADS: tl.constexpr, QUERIES: tl.constexpr, QUERY_BLOCK: tl.constexpr, DIMS: tl.constexpr,
-    KV_BLOCK: tl.constexpr, SIDES: tl.constexpr, KV: tl.constexpr, BLOCK_SIZE: tl.constexpr, SIZE: tl.constexpr,
-    FORMAT: tl.constexpr, PDL: tl.constexpr,
+    qkv, q_norm, k_norm, epsilon, cos_sin, positions, position_ids, axes, slot_mapping, kv_cache, scales, group,
+    GROUPS: tl.constexpr, PAIRS: tl.constexpr, TURNED: tl.constexpr, BETA: tl.constexpr, PERIOD: tl.constexpr,
+    VALUE_NORM: tl.constexpr, WRITES: tl.constexpr, HEADS: tl.constexpr, QUERIES: tl.constexpr,
+    QUERY_BLOCK: tl.constexpr, DIMS: tl.constexpr, KV_BLOCK: tl.constexpr, SIDES: tl.constexpr, KV: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr, SIZE: tl.constexpr, FORMAT: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     launch_dependents(PDL)
     row = tl.program_id(0).to(tl.int64)
@@ -180,7 +196,8 @@ def _rope_and_cache(
     slot, position = tl.load(slot_mapping + row * GROUPS + group), tl.load(positions + row)
     cos, sin = 1.0, 0.0
     if TURNED:
-        cos_sin += position.to(tl.int64) * (2 * TURNED) + pair
+        turns = position if axes is None else tl.load(position_ids + row * 3 + tl.load(axes + pair, pair < TURNED, 0))
+        cos_sin += turns.to(tl.int64) * (2 * TURNED) + pair
         cos, sin = tl.load(cos_sin, pair < TURNED, 1), tl.load(cos_sin + TURNED, pair < TURNED, 0)
     qkv += row * (HEADS * SIZE)
     # One outlier channel would leave few quantization levels for the rest of a key. MLA's keys are also its values.
@@ -249,9 +266,15 @@ def make_planner(
 ) -> AttentionPlanner:
     """Work items that fill the largest of the layers' tiles. `options` are the planner's last fields."""
     groups = {heads: heads.queries // heads.kv for heads in tiles}
-    rows = [max(1, *(own[kind].lanes // groups[heads] for heads, own in tiles.items())) for kind in (NARROW, WIDE)]
-    programs = max(heads.kv * triton.cdiv(groups[heads], own[NARROW].lanes) for heads, own in tiles.items())
+    rows = [max([1, *(own[kind].lanes // groups[heads] for heads, own in tiles.items())]) for kind in (NARROW, WIDE)]
+    slices = (heads.kv * triton.cdiv(groups[heads], own[NARROW].lanes) for heads, own in tiles.items())
+    programs = max(slices, default=1)
     return AttentionPlanner(tuple(rows), triton.cdiv(4 * gpu.multiprocessors, programs), block_size, *options)
+
+
+def bias_by_distance(op: Attention, position_bias: torch.Tensor) -> torch.Tensor:
+    """[query heads, distances], to add to scores before they are scaled."""
+    return (position_bias[list(op.buckets)].T / op.scale).contiguous()
 
 
 def attend(
@@ -264,18 +287,23 @@ def attend(
     tile_rows: tuple[int, int],
     partials: torch.Tensor,
     sinks: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
     group: int = 0,
 ) -> torch.Tensor:
     """`partials` is float32 scratch for [partials, query heads, value size + 4]: an output and its log-sum-exp."""
     heads = op.heads
     out = qkv.new_empty((len(qkv), op.out.width))
     shape = {"QUERIES": heads.queries, "VALUE_SIZE": heads.value_size, "DIMS": _padded(heads.value_size)}
+    last_visible = batch.last_visible if op.bidirectional_tokens and len(batch.last_visible) else None
+    end_key = 0 if op.key_range.stop >= ALL_POSITIONS.stop else op.key_range.stop
     for kind, (tile, rows) in enumerate(zip(tiles, tile_rows, strict=True)):
         if programs := batch.programs[kind]:
             slices = triton.cdiv(rows * heads.queries // heads.kv, tile.lanes)
             _attend[(heads.kv * slices, programs)](
-                out, partials, qkv, cache.data, cache.scales, sinks, batch.counts, batch.work_items, batch.members,
-                batch.positions, batch.first_partials, batch.block_tables, op.scale * math.log2(math.e), group,
+                out, partials, qkv, cache.data, cache.scales, sinks, bias, batch.counts, batch.work_items,
+                batch.members, batch.positions, last_visible, batch.first_partials, batch.block_tables,
+                op.scale * math.log2(math.e), group, FIRST_KEY=op.key_range.start, END_KEY=end_key,
+                DISTANCES=len(op.buckets),
                 GROUPS=len(batch.slot_mapping) // len(qkv), KIND=kind, WINDOW=op.sliding_window or 0,
                 CAP=(op.softcap or 0) / op.scale, HEADS=qkv.shape[1] // heads.size, LANES=tile.lanes, SLICES=slices,
                 KEYS=tile.keys, ROPE_DIMS=_padded(heads.size - heads.value_size), CAUSAL=op.causal,
@@ -291,8 +319,9 @@ def attend(
 
 @triton.jit(do_not_specialize=["group"])
 def _attend(
-    out, partials, qkv, kv_cache, scales, sinks, counts, work_items, members, positions, first_partials, block_tables,
-    scale, group, GROUPS: tl.constexpr, KIND: tl.constexpr, WINDOW: tl.constexpr, CAP: tl.constexpr,
+    out, partials, qkv, kv_cache, scales, sinks, bias, counts, work_items, members, positions, last_visible,
+    first_partials, block_tables, scale, group, FIRST_KEY: tl.constexpr, END_KEY: tl.constexpr, DISTANCES: tl.constexpr,
+    GROUPS: tl.constexpr, KIND: tl.constexpr, WINDOW: tl.constexpr, CAP: tl.constexpr,
     HEADS: tl.constexpr, LANES: tl.constexpr, SLICES: tl.constexpr, KEYS: tl.constexpr, ROPE_DIMS: tl.constexpr,
     CAUSAL: tl.constexpr, QUERIES: tl.constexpr, VALUE_SIZE: tl.constexpr, DIMS: tl.constexpr, SIDES: tl.constexpr,
     KV: tl.constexpr, BLOCK_SIZE: tl.constexpr, SIZE: tl.constexpr, FORMAT: tl.constexpr, PDL: tl.constexpr,
@@ -301,6 +330,8 @@ def _attend(
     GROUP: tl.constexpr = QUERIES // KV
     # With MLA, a key is the RoPE key and then the latent. They are multiplied apart, as 576 would be padded to 1,024.
     ROPE_SIZE: tl.constexpr = SIZE - VALUE_SIZE
+    SKIPS_FIRST: tl.constexpr = WINDOW > 0 or FIRST_KEY > 0
+    REACH: tl.constexpr = WINDOW if WINDOW else 2**30
     head, first_lane = tl.program_id(0) // SLICES, tl.program_id(0) % SLICES * LANES
     member = (first_lane + tl.arange(0, LANES)) // GROUP
     query = head * GROUP + (first_lane + tl.arange(0, LANES)) % GROUP
@@ -317,13 +348,20 @@ def _attend(
         if SLICES > 1:
             end = tl.where(first_lane < tl.load(work_item + 1) * GROUP, end, begin)
         row = tl.load(members + tl.load(work_item) + tl.where(live, member, 0)).to(tl.int64)
-        position = tl.load(positions + row) if CAUSAL else tl.zeros((LANES,), tl.int32) + end
-        first_partial = tl.load(first_partials + row)
-        if WINDOW:  # blocks of keys stay at fixed positions, so a row's result does not depend on its tile
-            oldest = tl.maximum(tl.min(position) - WINDOW + 1, 0)
+        position, first_partial = tl.load(positions + row), tl.load(first_partials + row)
+        last = position if CAUSAL else position + (REACH - 1)  # no item goes past its span
+        if last_visible is not None:
+            last = tl.load(last_visible + row)
+        if END_KEY:
+            last = tl.minimum(last, END_KEY - 1)
+        if END_KEY > 0 or not CAUSAL:
+            end = tl.minimum(end, tl.max(last) + 1)
+        if SKIPS_FIRST:  # blocks of keys stay at fixed positions, so a row's result does not depend on its tile
+            first = tl.minimum(tl.maximum(position - (REACH - 1), FIRST_KEY), last)
+            oldest = tl.min(first)
             begin = tl.where(oldest < end, tl.maximum(begin, oldest // KEYS * KEYS), end)
-        last = tl.minimum(position, end - 1)[:, None]
-        seen_by_all = tl.minimum(tl.min(position) + 1, end)
+        seen_by_all = tl.minimum(tl.min(last) + 1, end)
+        last = tl.minimum(last, end - 1)[:, None]
         wait_for_previous(PDL)
 
         q = _vectors(qkv + ROPE_SIZE, row * HEADS + query, SIZE, VALUE_SIZE, DIMS)
@@ -339,7 +377,7 @@ def _attend(
             at = start + tl.arange(0, KEYS)
             # Past the end, a block holds stale data that may be NaN, so the last key is read again instead.
             read_at = tl.minimum(at, end - 1)
-            if WINDOW:  # and likewise before the window, whose blocks may have been reused
+            if SKIPS_FIRST:  # and likewise before the window, whose blocks may have been reused
                 read_at = tl.maximum(read_at, oldest)
             block_id = tl.load(block_table + read_at // BLOCK_SIZE * GROUPS)
             key = _key_index(block_id, read_at % BLOCK_SIZE, head, SIDES, KV, BLOCK_SIZE)
@@ -354,8 +392,11 @@ def _attend(
                 scores *= tl.load(scales + key)[None, :]
             if CAP > 0:
                 scores = 2 * CAP / (1 + tl.exp(scores * (-2 / CAP))) - CAP  # CAP * tanh(scores / CAP)
-            if WINDOW:
-                scores = tl.where(at[None, :] > position[:, None] - WINDOW, scores, -float("inf"))
+            if bias is not None:
+                distance = tl.minimum(tl.maximum(at[None, :] - position[:, None] + DISTANCES // 2, 0), DISTANCES - 1)
+                scores += tl.load(bias + query[:, None] * DISTANCES + distance)
+            if SKIPS_FIRST:
+                scores = tl.where(at[None, :] >= first[:, None], scores, -float("inf"))
             if start + KEYS > seen_by_all:
                 scores = tl.where(at[None, :] <= last, scores, -float("inf"))
             new_max = tl.maximum(running_max, tl.max(scores, 1) * scale)

@@ -27,7 +27,8 @@ from octavo.models.program import Activation
 class NormWeights(NamedTuple):
     weight: torch.Tensor
     epsilon: float
-    bias: torch.Tensor | None = None  # makes it a LayerNorm, which `matvec` does not take
+    bias: torch.Tensor | None = None  # `matvec` takes neither this nor the next
+    centered: bool = False  # a LayerNorm
 
 
 class MatvecTile(NamedTuple):

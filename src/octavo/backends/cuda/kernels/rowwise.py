@@ -1,4 +1,4 @@
-"""Row-wise kernels: embedding lookup, norms with fused residuals, FP8 quantization, products, concatenation, gather."""
+"""Row-wise kernels: embeddings, features, norms with fused residuals, FP8 quantization, products, concat, gather."""
 
 import math
 from collections.abc import Sequence
@@ -11,19 +11,34 @@ from octavo.backends.cuda.gpu import FUSED, Gpu
 from octavo.backends.cuda.kernels.common import activate, dequantize, launch_dependents, to_e4m3, wait_for_previous
 from octavo.backends.cuda.kernels.matvec import NormWeights
 from octavo.backends.cuda.weights import Activations, Matrix
-from octavo.models.program import Activation, Concat
+from octavo.models.program import Activation, Concat, Features
 
 _BLOCK = 2048
 
 
 def embed(
-    tokens: torch.Tensor | None, sampled: torch.Tensor | None, table: Matrix, dtype: torch.dtype, scale: float = 1.0
+    tokens: torch.Tensor | None,
+    sampled: torch.Tensor | None,
+    table: Matrix,
+    dtype: torch.dtype,
+    scale: float = 1.0,
+    offset: int = 0,
 ) -> torch.Tensor:
     """A token `~r` stands for `sampled[r]`. Without tokens, this dequantizes the whole table."""
     out = table.data.new_empty((table.outputs if tokens is None else len(tokens), table.inputs), dtype=dtype)
     _embed[(len(out), triton.cdiv(table.inputs, _BLOCK))](
         out, tokens, sampled, table.data, table.groups, table.row_scales, table.outputs, float(scale),
-        BLOCK=_BLOCK, **table.layout, **FUSED,
+        OFFSET=offset, BLOCK=_BLOCK, **table.layout, **FUSED,
+    )  # fmt: skip
+    return out
+
+
+def place_features(op: Features, x: torch.Tensor | None, features: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    """`rows` is `DeviceBatch.feature_rows`."""
+    out = features.new_empty((len(rows), op.out.width))
+    _place_features[(len(out), triton.cdiv(op.out.width, _BLOCK))](
+        out, x, features[:, op.first_column :], rows,
+        STRIDE=features.shape[1], WIDTH=op.out.width, ADDS=op.adds, BLOCK=_BLOCK, **FUSED,
     )  # fmt: skip
     return out
 
@@ -45,7 +60,8 @@ def normalize(
     width = x.shape[1] // groups
     block = triton.next_power_of_2(width)
     _normalize[(len(x) * groups,)](
-        *out, x, addend, residual, *(norm or (None, 0.0, None)), WEIGHT_RUNS=len(norm.weight) // width if norm else 1,
+        *out, x, addend, residual, *(norm or (None, 0.0, None, False)),
+        WEIGHT_RUNS=len(norm.weight) // width if norm else 1,
         WIDTH=width, BLOCK=block, num_warps=min(max(block // 512, 1), 16), **gpu.launch_options,
     )  # fmt: skip
     return out
@@ -110,7 +126,7 @@ def gather_rows(gpu: Gpu, out: torch.Tensor, x: torch.Tensor, rows: torch.Tensor
 
 @triton.jit
 def _embed(
-    out, tokens, sampled, table, groups, row_scales, vocab_size, scale,
+    out, tokens, sampled, table, groups, row_scales, vocab_size, scale, OFFSET: tl.constexpr,
     BLOCK: tl.constexpr, INPUTS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, CODE: tl.constexpr,
 ):  # fmt: skip
     # No PDL here: later kernels read the batch's arrays early, and rely on their copy having ended before this one.
@@ -123,7 +139,7 @@ def _embed(
         if token_id < 0:
             token_id = tl.load(sampled + (-1 - token_id))
         # Failed sampling leaves no token. The engine drops that row's result, but it must read within the table.
-        token = tl.minimum(tl.maximum(token_id, 0), vocab_size - 1).to(tl.int64)
+        token = tl.minimum(tl.maximum(token_id - OFFSET, 0), vocab_size - 1).to(tl.int64)
     if BITS == 16:
         values = tl.load(table + token * INPUTS + column, inside)
     else:
@@ -137,8 +153,21 @@ def _embed(
 
 
 @triton.jit
+def _place_features(
+    out, x, features, rows, STRIDE: tl.constexpr, WIDTH: tl.constexpr, ADDS: tl.constexpr, BLOCK: tl.constexpr
+):
+    # No PDL, as in `_embed`: this may be a program's first kernel.
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    source, inside = tl.load(rows + row).to(tl.int64) - 1, column < WIDTH
+    values = tl.load(features + source * STRIDE + column, inside & (source >= 0), 0).to(tl.float32)
+    if x is not None:
+        values += tl.load(x + row * WIDTH + column, inside if ADDS else inside & (source < 0), 0).to(tl.float32)
+    tl.store(out + row * WIDTH + column, values, inside)
+
+
+@triton.jit
 def _normalize(
-    out, scales, x, addend, residual, weight, epsilon, bias,
+    out, scales, x, addend, residual, weight, epsilon, bias, CENTERED: tl.constexpr,
     WEIGHT_RUNS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     launch_dependents(PDL)
@@ -152,7 +181,7 @@ def _normalize(
     if addend is not None:
         stream = (stream.to(tl.float32) + tl.load(addend + at, inside, 0).to(tl.float32)).to(stream.dtype)
     values = stream.to(tl.float32)
-    if bias is not None:
+    if CENTERED:
         values = tl.where(inside, values - tl.sum(values) / WIDTH, 0.0)
     if weight is not None:
         values = values * tl.rsqrt(tl.sum(values * values) / WIDTH + epsilon) * weights

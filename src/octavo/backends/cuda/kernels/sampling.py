@@ -10,6 +10,8 @@ Settings arrive as int32 words (see `inputs.upload`), hence the casts.
 import triton
 import triton.language as tl
 
+from octavo.backends.cuda.kernels.common import INTERPRETED
+
 _NEG_INF = tl.constexpr(-float("inf"))
 _NO_TOKEN = tl.constexpr(-1)
 _LARGEST = tl.constexpr(3e38)  # stands for an infinite logit, so that an infinite maximum can stand for NaN
@@ -50,6 +52,26 @@ def edit_logits(
 def _block(logits, start, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr):
     token = start + tl.arange(0, BLOCK)
     return token, tl.load(logits + token, token < VOCABULARY, _NEG_INF)
+
+
+@triton.jit
+def prefer_timestamps(logits, first_timestamps, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr):
+    """As in `SamplingMetadata.first_timestamps`."""
+    logits += tl.program_id(0).to(tl.int64) * VOCABULARY
+    first = tl.load(first_timestamps + tl.program_id(0))
+    if first > 0:
+        peaks, masses = tl.full((BLOCK,), _NEG_INF, tl.float32), tl.zeros((BLOCK,), tl.float32)
+        for start in range(0, first, BLOCK):
+            token, values = _block(logits, start, VOCABULARY, BLOCK)
+            peaks = tl.where(token < first, tl.maximum(peaks, values), peaks)
+        peak = tl.max(peaks)
+        for start in range(first, VOCABULARY, BLOCK):
+            token, values = _block(logits, start, VOCABULARY, BLOCK)
+            masses += tl.exp(values - peak)
+        if tl.sum(masses) > 1:
+            for start in range(0, first, BLOCK):
+                token = start + tl.arange(0, BLOCK)
+                tl.store(logits + token, _NEG_INF, token < first)
 
 
 @triton.jit
@@ -105,54 +127,61 @@ def _hash(x):
 
 
 @triton.jit
-def _exponential_race(ids, weights, key):
-    """One of the ids, sampled by weight: each waits an exponential time at that rate, and the first wins.
-
-    An id's wait depends on nothing but the key, so a rounding error in the weights seldom changes the winner.
-    """
-    noise = _hash(_hash(ids.to(tl.uint32) ^ key) + _hash(key))
+def _waits(token, key, second_key):
+    """Exponentially distributed noise, which depends on nothing but the token and the keys."""
+    noise = _hash(_hash(token.to(tl.uint32) ^ key) + second_key)
     uniform = tl.minimum((noise.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
+    if INTERPRETED:
+        log = tl.log2(1 - uniform)
+    else:
+        log = tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=r,r", [1 - uniform], tl.float32, True, 1)
     # Short waits decide the race, and 1 - uniform would round them away.
-    speeds = weights / tl.where(uniform < 2.0**-8, uniform + uniform * uniform / 2, -tl.log(1 - uniform))
-    return tl.min(tl.where(speeds == tl.max(speeds), ids, 2**31 - 1))
+    return tl.where(uniform < 2.0**-8, uniform + uniform * uniform / 2, log * -0.69314718)
 
 
 @triton.jit
-def _draw(logits, blocks, masses, count, peak, exp_scale, limit, seed, VOCABULARY: tl.constexpr, BLOCKS: tl.constexpr):
-    """A token within `limit` of the peak, and the mass of all such tokens. First a block is sampled, then its token."""
-    STEP: tl.constexpr = 256 if BLOCKS > 256 else BLOCKS
+def _list_blocks(blocks, kept):
+    """Stores the numbers of the blocks that are `kept`, and returns their count."""
+    count = tl.sum(kept.to(tl.int32))
+    tl.debug_barrier()
+    tl.store(blocks + tl.cumsum(kept.to(tl.int32), 0) - 1, tl.arange(0, kept.shape[0]), kept)
+    tl.debug_barrier()
+    return count
+
+
+@triton.jit
+def _race(logits, blocks, count, peak, exp_scale, limit, keys, VOCABULARY: tl.constexpr, BLOCKS: tl.constexpr):
+    """A token within `limit` of the peak, and the mass of all such tokens.
+
+    This is the Gumbel-max trick: the token with the largest weight / wait wins. A drafter with the same keys has the
+    same waits, and so mostly picks the same token.
+    """
+    STEP: tl.constexpr = 128 if BLOCKS > 128 else BLOCKS
+    masses, best = tl.zeros((STEP, TOKENS), tl.float32), tl.zeros((STEP, TOKENS), tl.float32)
+    best_token = tl.zeros((STEP, TOKENS), tl.int32)
     for start in range(0, count, STEP):
         index = start + tl.arange(0, STEP)
-        gaps = peak - _read_blocks(logits, tl.load(blocks + index, index < count, 0), index < count, VOCABULARY)
-        tl.store(masses + index, tl.sum(tl.where(gaps <= limit, tl.exp2(gaps * exp_scale), 0.0), 1))
-    tl.debug_barrier()
-    every = tl.arange(0, BLOCKS)
-    weights = tl.load(masses + every, every < count, 0)
-    block_key, token_key, _, _ = tl.randint4x(seed, tl.zeros((), tl.int32))
-    block = _exponential_race(tl.load(blocks + every, every < count, 0), weights, block_key.to(tl.uint32, bitcast=True))
-    token = block * TOKENS + tl.arange(0, TOKENS)
-    gap = peak - tl.load(logits + token, token < VOCABULARY, _NEG_INF)
-    winner = _exponential_race(
-        token, tl.where(gap <= limit, tl.exp2(gap * exp_scale), 0.0), token_key.to(tl.uint32, bitcast=True)
-    )
-    return winner, tl.sum(weights)
-
-
-@triton.jit
-def _next_seed(seed, counter):
-    low, high, _, _ = tl.randint4x(seed, tl.cast(counter, tl.int32))
-    return high.to(tl.uint32, bitcast=True).to(tl.uint64) << 32 | low.to(tl.uint32, bitcast=True).to(tl.uint64)
+        block = tl.load(blocks + index, index < count, 0)
+        token = block[:, None] * TOKENS + tl.arange(0, TOKENS)[None, :]
+        gaps = peak - _read_blocks(logits, block, index < count, VOCABULARY)
+        weights = tl.where(gaps <= limit, tl.exp2(gaps * exp_scale), 0.0)
+        speeds = weights / _waits(token, keys[0], keys[1])
+        masses, best, best_token = (
+            masses + weights,
+            tl.maximum(best, speeds),
+            tl.where(speeds > best, token, best_token),
+        )
+    return _argmax(best, best_token, VOCABULARY)[1], tl.sum(masses)
 
 
 @triton.jit
 def draw_tokens(
-    sampled, logits, maxima, blocks, masses, temperatures, top_ps, top_ks, min_ps, seeds, positions, givens,
+    sampled, logits, maxima, blocks, temperatures, top_ps, top_ks, min_ps, seeds, positions, givens,
     VOCABULARY: tl.constexpr, BLOCKS: tl.constexpr,
 ):  # fmt: skip
-    """`blocks` and `masses` are scratch, of the same shape as `maxima`."""
+    """`blocks` is scratch, of the same shape as `maxima`."""
     row = tl.program_id(0).to(tl.int64)
-    logits += row * VOCABULARY
-    maxima, blocks, masses = maxima + row * BLOCKS, blocks + row * BLOCKS, masses + row * BLOCKS
+    logits, maxima, blocks = logits + row * VOCABULARY, maxima + row * BLOCKS, blocks + row * BLOCKS
     temperature, token = _float(temperatures + row), tl.load(givens + row)
     every = tl.arange(0, BLOCKS)
     peaks = tl.load(maxima + every)
@@ -168,24 +197,23 @@ def draw_tokens(
         limit = tl.minimum(tl.minimum(tl.abs(tl.log(min_p)), _WIDEST_GAP) * temperature, _LARGEST)
         if top_k > 0:  # the k highest maxima are k tokens, so no token below them is in the top k
             limit = _top_k_gap(maxima, None, (BLOCKS + TOKENS - 1) // TOKENS, peak, limit, top_k, BLOCKS)
-        kept = (peak - peaks <= limit).to(tl.int32)
-        count = tl.sum(kept)
-        tl.store(blocks + tl.cumsum(kept, 0) - 1, every, kept > 0)
-        tl.debug_barrier()
-        if top_k > 0:
+            count = _list_blocks(blocks, peak - peaks <= limit)
             limit = _top_k_gap(logits, blocks, count, peak, limit, top_k, VOCABULARY)
 
-        # Top-p by rejection: a token stands if the likelier ones hold less than p, or else one of those is sampled.
-        seed = _next_seed(tl.load(seeds.to(tl.pointer_type(tl.uint64)) + row), tl.load(positions + row))
+        seed = tl.load(seeds.to(tl.pointer_type(tl.uint64)) + row)
+        key, second_key, _, _ = tl.randint4x(seed, tl.load(positions + row))
+        keys = key.to(tl.uint32, bitcast=True), second_key.to(tl.uint32, bitcast=True)
+        # Top-p by rejection: the winner stands if the likelier tokens hold less than p, or else those race again.
         needed, drawing = 0.0, True
         while drawing:
-            candidate, mass = _draw(logits, blocks, masses, count, peak, exp_scale, limit, seed, VOCABULARY, BLOCKS)
+            count = _list_blocks(blocks, peak - peaks <= limit)
+            candidate, mass = _race(logits, blocks, count, peak, exp_scale, limit, keys, VOCABULARY, BLOCKS)
             needed = tl.where(token < 0, top_p * mass, needed)
             drawing = mass >= needed
             token = tl.where(drawing, candidate, token)
             gap = peak - tl.load(logits + token)
             drawing = drawing & (top_p < 1) & (gap > 0)
-            limit, seed = (gap.to(tl.int32, bitcast=True) - 1).to(tl.float32, bitcast=True), _next_seed(seed, 1)
+            limit = (gap.to(tl.int32, bitcast=True) - 1).to(tl.float32, bitcast=True)
     tl.store(sampled + row, token)
 
 
