@@ -68,6 +68,14 @@ struct Matrix {
   float cap = 0;  // soft cap: if not 0, an output y becomes cap * tanh(y / cap)
 };
 
+// What is best differs between processors, so it is measured on each. None of it changes a result.
+struct Tuning {
+  int streams = kMaxStreams;  // panels that a thread reads at once, with few rows
+  int ahead = 4096;           // bytes that it then prefetches, in all its streams together
+  int block_streams = 4;      // places that it prefetches at once with more rows; a power of two
+  int tile_rows = 12;         // the most in a register tile, if the instruction set has room for them
+};
+
 // A matmul's left side, in the form that the weights' format multiplies.
 struct Inputs {
   WeightFormat format;
@@ -77,6 +85,7 @@ struct Inputs {
   float* scales;     // for each row
   int32_t* offsets;  // for each row: what storing the weights unsigned adds to its sums
   float* sums;       // for each row and group: the sum of its values
+  Tuning tuning{};
 };
 
 // What is fused before a matmul: an RMSNorm, and a scale for each column.
@@ -271,8 +280,10 @@ struct Kernels {
 
   // Takes kConvTaskChannels channels. Its scratch is that many for each tap.
   void (*convolve)(const ConvLayer&, const StateSpan&, int first_channel, float* scratch);
-  // Its scratch is kChunk floats for each key dimension, and four for each token.
-  void (*linear_attention)(const LinearAttentionLayer&, const StateSpan&, int value_head, float* scratch);
+  // Takes blocks of kChunk value dimensions. Its scratch is kChunk floats for each key dimension, and four for each
+  // token.
+  void (*linear_attention)(const LinearAttentionLayer&, const StateSpan&, int value_head, int first_block,
+                           int end_block, float* scratch);
 
   void (*sample)(float* logits, int vocabulary, const SamplingRow&, const SampledRow&, float* scratch);
   size_t (*sample_scratch)(int vocabulary);

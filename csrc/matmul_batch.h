@@ -24,7 +24,9 @@ class MatmulBatch {
     Matrix matrix;
     Inputs inputs;
     Results results;
-    int panels, stride, block_rows, first_task;  // a task takes every `stride`th panel, from one below that
+    int panels;
+    int streams = 0, stride = 0;  // a task takes up to `streams` panels, this far apart
+    int block_rows = 0, block_tasks = 0, first_task = 0;
   };
 
   Runtime& runtime_;

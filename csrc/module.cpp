@@ -229,6 +229,7 @@ void bind_data(nb::module_& m) {
     const nb::capsule owner(memory.get(), [](void* p) noexcept { delete static_cast<Memory*>(p); });
     return nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>>(memory.release()->data(), {bytes}, owner);
   });
+  m.def("prefer_node", [](Bytes memory, int node) { prefer_node(memory.data(), memory.size(), node); });
   nb::class_<HeldSource>(m, "Source")
       .def(
           "__init__",
@@ -248,7 +249,7 @@ void bind_data(nb::module_& m) {
             new (self) HeldSource{array, words, source};
           },
           "array"_a, "type"_a, "words"_a.none() = nb::none(), "scale"_a = 1);
-  nb::class_<HeldMatrix>(m, "Matrix");
+  nb::class_<HeldMatrix>(m, "Matrix").def_prop_ro("nbytes", [](const HeldMatrix& self) { return self.panels.size(); });
 }
 
 void bind_runtime(nb::module_& m) {
@@ -258,7 +259,11 @@ void bind_runtime(nb::module_& m) {
     return names;
   });
   nb::class_<Runtime>(m, "Runtime")
-      .def(nb::init<const std::string&, int>())
+      .def(nb::init<const std::string&, int, const std::vector<std::vector<int>>&>(), "isa"_a, "threads"_a,
+           "cpus"_a = std::vector<std::vector<int>>{})
+      .def("set_tuning", [](Runtime& self, int streams, int ahead, int block_streams,
+                            int tile_rows) { self.set_tuning({streams, ahead, block_streams, tile_rows}); })
+      .def_rw("task_counts", &Runtime::task_counts)
       .def_prop_ro("lanes", [](const Runtime& self) { return self.kernels.lanes; })
       .def("matrix_bytes", matrix_bytes, "format"_a, "outputs"_a, "inputs"_a, "gated"_a, "group"_a = 0)
       .def(

@@ -1,5 +1,6 @@
 #include "platform.h"
 
+#include <pthread.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -87,6 +88,23 @@ std::vector<const Kernels*> usable_kernels() {
 
 namespace {
 constexpr size_t kHugePage = 2 << 20;
+}
+
+void pin([[maybe_unused]] std::thread& thread, [[maybe_unused]] const std::vector<int>& cpus) {
+#ifdef __linux__
+  cpu_set_t set{};
+  for (const int cpu : cpus) CPU_SET(cpu, &set);
+  pthread_setaffinity_np(thread.native_handle(), sizeof set, &set);
+#endif
+}
+
+void prefer_node([[maybe_unused]] const void* begin, [[maybe_unused]] size_t bytes, [[maybe_unused]] int node) {
+#ifdef __linux__
+  constexpr int kPreferred = 1;  // MPOL_PREFERRED
+  const auto page = [&](size_t offset) { return (reinterpret_cast<uintptr_t>(begin) + offset) & ~(kHugePage - 1); };
+  const unsigned long nodes = node >= 0 && node < 64 ? 1ul << node : 0;
+  syscall(SYS_mbind, page(0), page(bytes) - page(0), kPreferred, &nodes, 8 * sizeof nodes + 1, 0);
+#endif
 }
 
 Memory::Memory(size_t bytes) : size_(bytes) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <thread>
 #include <vector>
 
 #include "kernels.h"
@@ -29,6 +30,11 @@ class Memory {
   void *mapping_, *aligned_;
   size_t size_;
 };
+
+// Both are only hints, which are ignored outside Linux and where the system refuses them.
+void pin(std::thread& thread, const std::vector<int>& cpus);
+// Pages that are first touched later come from this NUMA node. Both ends are rounded to huge pages of a `Memory`.
+void prefer_node(const void* begin, size_t bytes, int node);
 
 // One iteration of a spin wait.
 inline void relax() {

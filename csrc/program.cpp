@@ -268,10 +268,14 @@ void Program::linear_attention(Buffer out, Buffer x, Buffer gates, LinearAttenti
   use(x, 2 * layer.key_heads * layer.key_size + heads * layer.value_size + kChunk);  // a head is read in whole chunks
   use(gates, layer.skip ? heads : 2 * heads);
   ops_.push_back([=, this] {
-    runtime_.for_each(
-        int(first_rows_.size()) * heads, layer.key_size * kChunk + 4 * rows_, [&](int task, float* scratch) {
-          runtime_.kernels.linear_attention(layer, state_span(task / heads, out, x, gates), task % heads, scratch);
-        });
+    // A head is split only if threads would be idle, since each part computes the head's gates again.
+    const int blocks = ceil_div(layer.value_size, kChunk), all_heads = int(first_rows_.size()) * heads;
+    const int parts = all_heads < 2 * runtime_.threads() ? blocks : 1;
+    runtime_.for_each(all_heads * parts, layer.key_size * kChunk + 4 * rows_, [&](int task, float* scratch) {
+      const int head = task / parts, first = task % parts;
+      runtime_.kernels.linear_attention(layer, state_span(head / heads, out, x, gates), head % heads, first,
+                                        first + blocks / parts, scratch);
+    });
   });
 }
 

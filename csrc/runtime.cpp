@@ -1,6 +1,7 @@
 #include "runtime.h"
 
 #include <algorithm>
+#include <bit>
 #include <functional>
 
 namespace octavo {
@@ -20,7 +21,15 @@ void keep_largest(uint64_t* keys, int count, int keep, bool sorted) {
   if (sorted) std::sort(keys, keys + keep, std::greater{});
 }
 
-Runtime::Runtime(const std::string& isa, int threads) : kernels(kernels_named(isa)), pool_(std::max(threads, 1)) {}
+Runtime::Runtime(const std::string& isa, int threads, const std::vector<std::vector<int>>& cpus)
+    : kernels(kernels_named(isa)), pool_(std::max(threads, 1), cpus), pinned_(!cpus.empty()) {}
+
+void Runtime::set_tuning(Tuning tuning) {
+  require(tuning.streams >= 1 && tuning.streams <= kMaxStreams && tuning.ahead >= 0 && tuning.tile_rows >= 1 &&
+              std::has_single_bit(unsigned(tuning.block_streams)) && tuning.block_streams <= kMaxStreams,
+          "the tuning is out of range");
+  tuning_ = tuning;
+}
 
 void Runtime::pack(const Matrix& matrix, const Source& source, const Source* up, const float* multipliers) {
   const auto fits = [&](const Source& s) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <stdexcept>
 #include <string>
@@ -31,16 +32,24 @@ class Scratch {
 
 class Runtime {
  public:
-  Runtime(const std::string& isa, int threads);
+  // `cpus` is empty, or lists where each thread may run.
+  Runtime(const std::string& isa, int threads, const std::vector<std::vector<int>>& cpus = {});
 
   const Kernels& kernels;
   int threads() const { return pool_.threads(); }
+  bool pinned() const { return pinned_; }
+  const Tuning& tuning() const { return tuning_; }
+  void set_tuning(Tuning tuning);
+
+  // If set, gets the number of tasks in each parallel loop. A loop with several ends in a barrier.
+  std::optional<std::vector<int>> task_counts;
 
   // Calls work(task, scratch) for each task, where `scratch` is the calling thread's own `floats` floats.
   template <class Work>
   void for_each(int count, size_t floats, const Work& work) {
     const size_t stride = (floats + 1023) / 1024 * 1024;
     float* scratch = scratch_.reserve<float>(stride * threads());
+    if (count && task_counts) task_counts->push_back(count);
     if (count) pool_.for_each(count, [&](int task, int thread) { work(task, scratch + thread * stride); });
   }
 
@@ -50,6 +59,8 @@ class Runtime {
 
  private:
   ThreadPool pool_;
+  bool pinned_;
+  Tuning tuning_;
   Scratch scratch_;
 };
 

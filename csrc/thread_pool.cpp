@@ -48,9 +48,12 @@ void ThreadPool::Signal::notify() {
   condition.notify_all();
 }
 
-ThreadPool::ThreadPool(int threads) : runs_(threads) {
+ThreadPool::ThreadPool(int threads, const std::vector<std::vector<int>>& cpus) : runs_(threads) {
   try {
-    for (int thread = 1; thread < threads; ++thread) workers_.emplace_back(&ThreadPool::serve, this, thread);
+    for (int thread = 1; thread < threads; ++thread) {
+      workers_.emplace_back(&ThreadPool::serve, this, thread);
+      if (size_t(thread) < cpus.size()) pin(workers_.back(), cpus[thread]);
+    }
   } catch (...) {
     stop();
     throw;

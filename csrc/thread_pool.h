@@ -14,7 +14,8 @@ namespace octavo {
 
 class ThreadPool {
  public:
-  explicit ThreadPool(int threads);  // counting the caller's
+  // The first thread is the caller's, which is never pinned. Each other is pinned to its entry of `cpus`, if any.
+  explicit ThreadPool(int threads, const std::vector<std::vector<int>>& cpus = {});
   ~ThreadPool();
 
   int threads() const { return int(runs_.size()); }

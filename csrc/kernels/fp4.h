@@ -30,7 +30,7 @@ struct Fp4Inputs {
 
 template <int Group>
 void store_fp4_inputs(const Inputs& inputs, int row, const float* x) {
-  const int tile_rows = tile_height(inputs.rows), first_row = row - row % tile_rows;
+  const int tile_rows = tile_height(inputs), first_row = row - row % tile_rows;
   const int height = std::min(tile_rows, inputs.rows - first_row);
   auto* to = Fp4Inputs<Group>::at(inputs, first_row, height, 0) + row - first_row;
   for (const float* end = x + inputs.width; x < end; x += Group, to += height) {
@@ -121,7 +121,7 @@ OCTAVO_INLINE void multiply_fp4_tile(int height, Arguments... arguments) {
 template <int Group>
 void multiply_fp4(const Matrix& matrix, const Inputs& inputs, const MatmulTask& task, const Results& results,
                   float* scratch) {
-  const int groups = matrix.inputs / Group, rows = task.end_row - task.first_row, tile_rows = tile_height(inputs.rows);
+  const int groups = matrix.inputs / Group, rows = task.end_row - task.first_row, tile_rows = tile_height(inputs);
   const bool decoded = rows > tile_rows;
   const int slice = task.panels > 1 ? 128 / Group : decoded ? kFp4BlockGroups : groups;
   F32* sums = reinterpret_cast<F32*>(scratch);  // [panel][row][2]
@@ -132,7 +132,7 @@ void multiply_fp4(const Matrix& matrix, const Inputs& inputs, const MatmulTask& 
     const int count = std::min(slice, groups - first);
     const std::byte* begin = matrix.panels + task.panel * panel_size + fp4_offset(Group, first);
     for (int stream = 0; stream < task.panels; ++stream, begin += task.stride * panel_size) {
-      Fp4Codes<Group> codes{begin, task.panels == 1 ? kStreamAhead : kSliceAhead};
+      Fp4Codes<Group> codes{begin, inputs.tuning.ahead / task.panels};
       if (!decoded) {
         const auto* x = Fp4Inputs<Group>::at(inputs, task.first_row, rows, first);
         multiply_fp4_tile<Group, kTileRows>(rows, codes, x, count, sums + 2 * rows * stream);

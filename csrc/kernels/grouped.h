@@ -61,7 +61,7 @@ OCTAVO_INLINE void multiply_groups_of(int height, Arguments... arguments) {
 template <int Bits>
 void multiply_grouped(const Matrix& matrix, const Inputs& inputs, const MatmulTask& task, const Results& results) {
   const std::byte* groups = matrix.panels + task.panel * panel_bytes(matrix) + kPairBytes;
-  const int tile_rows = tile_height(inputs.rows);
+  const int tile_rows = tile_height(inputs);
   for (int row = task.first_row; row < task.end_row; row += tile_rows) {
     const int height = std::min(tile_rows, task.end_row - row);
     F32 sums[2 * kTileRows];

@@ -19,7 +19,7 @@ constexpr int kVectorTaskRows = 256;
 constexpr size_t kMultiplyScratch = kMaxTaskRows * kTileWidth + kBlockBytes / sizeof(float);
 static_assert(kFp4BlockGroups * Fp4Bytes<kMxfp4Group>::kVectors * sizeof(I32) <= kBlockBytes);
 
-// One tile of rows, which decodes a `Coded` format in registers. Memory is the limit, and a core gets more
+// One tile of rows, which decodes a `Coded` format in registers. Memory is the limit, and some cores get more
 // bandwidth from several streams than from one, so the task's panels are read in interleaved slices.
 template <class Dot, class Coded>
 void multiply_streams(const Matrix& matrix, const Inputs& inputs, const MatmulTask& task, const Results& results) {
@@ -35,7 +35,7 @@ void multiply_streams(const Matrix& matrix, const Inputs& inputs, const MatmulTa
     const auto x = tile_inputs<Dot>(inputs, task.first_row, height, first, std::min(slice, chunks - first));
     const std::byte* begin = matrix.panels + task.panel * bytes + chunk_offset(matrix.format, first);
     for (int stream = 0; stream < task.panels; ++stream, begin += task.stride * bytes) {
-      const Run<> run{begin, {begin + (task.panels == 1 ? kStreamAhead : kSliceAhead), pace}};
+      const Run<> run{begin, {begin + inputs.tuning.ahead / task.panels, pace}};
       multiply_tile<Dot, Reader>(height, run, x, {sums[stream], first > 0});
     }
   }
@@ -49,7 +49,7 @@ template <class Dot, class Coded = void>
 void multiply_with(const Matrix& matrix, const Inputs& inputs, const MatmulTask& task, const Results& results,
                    float* scratch) {
   using Stored = typename Dot::Stored;
-  const int tile_rows = tile_height(inputs.rows), tiles = ceil_div(task.end_row - task.first_row, tile_rows);
+  const int tile_rows = tile_height(inputs), tiles = ceil_div(task.end_row - task.first_row, tile_rows);
   if (tiles == 1) return multiply_streams<Dot, Coded>(matrix, inputs, task, results);
   const std::byte* panel = matrix.panels + task.panel * panel_bytes(matrix);
   const int chunks = ceil_div(matrix.inputs, kChunk), most = kBlockBytes / (kChunk * kTileWidth * sizeof(Stored));
@@ -67,9 +67,10 @@ void multiply_with(const Matrix& matrix, const Inputs& inputs, const MatmulTask&
       expand<Dot>(Coded{{begin, {}}}, count, reinterpret_cast<I32*>(expanded));
       weights = reinterpret_cast<const std::byte*>(expanded);
     }
-    const int part_lines = ceil_div((end - begin) / 64, kBlockParts), lines = part_lines * kBlockParts;
+    const int parts = kBlockParts == 1 ? 1 : inputs.tuning.block_streams;
+    const int part_lines = ceil_div((end - begin) / 64, parts), lines = part_lines * parts;
     const int pace = ceil_div(lines, tiles * count);
-    Run<BlockPrefetcher> run{weights, {end, size_t(part_lines) * 64, 0, pace}};
+    Run<BlockPrefetcher> run{weights, {end, size_t(part_lines) * 64, 0, pace, unsigned(__builtin_ctz(parts))}};
 
     for (int row = task.first_row; row < task.end_row; row += tile_rows, run.prefetcher.line += pace * count) {
       const int height = std::min(tile_rows, task.end_row - row);
@@ -85,8 +86,10 @@ void multiply_with(const Matrix& matrix, const Inputs& inputs, const MatmulTask&
 }
 
 inline RowTiling row_tiling(const Inputs& inputs) {
-  if (!uses_amx(inputs))
-    return {tile_height(inputs.rows), kVectorTaskRows, inputs.rows <= kStreamedRows && !is_grouped(inputs.format)};
+  if (!uses_amx(inputs)) {
+    const bool few = inputs.rows <= kStreamedRows && inputs.rows == tile_height(inputs);
+    return {tile_height(inputs), kVectorTaskRows, few && !is_grouped(inputs.format)};
+  }
   const int row_bytes = inputs.width * (is_rotated(inputs.format) ? 1 : 2);
   constexpr int kInputBytes = 1 << 20;  // half of the L2 cache
   return {2 * kAmxRows, std::clamp(kInputBytes / row_bytes, 4 * kAmxRows, kMaxTaskRows), false};

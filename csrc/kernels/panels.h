@@ -24,8 +24,8 @@ namespace octavo::OCTAVO_ISA {
 constexpr size_t kPairBytes = 2 * sizeof(I32);
 constexpr int kCodePairs = kChunk / 8;  // in one chunk of 4-bit weights
 constexpr int kGridChunks = 4;
-constexpr int kStreamAhead = 3072;                    // bytes to prefetch, when each weight is used once
-constexpr int kSliceBytes = 512, kSliceAhead = 1024;  // with several streams; more of either gets less from memory
+constexpr int kStreamAhead = 3072;  // bytes to prefetch, when each weight is used once
+constexpr int kSliceBytes = 512;    // read from each of several streams in turn; more gets less from memory
 
 constexpr int kMinStep = 2, kBaseUnit = 4, kMinMiddle = 102;
 // In the low half of a grid byte: the step. In the high half: where the code 8 lies.

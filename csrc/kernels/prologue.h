@@ -49,8 +49,7 @@ TileInputs<Dot> tile_inputs(const Inputs& inputs, int first_row, int height, int
 }
 
 inline void prepare_row(const Inputs& inputs, int row, const float* x, const Prologue& prologue, float* scratch) {
-  const int width = round_up(inputs.width, kChunk), tile_rows = tile_height(inputs.rows),
-            first_row = row - row % tile_rows;
+  const int width = round_up(inputs.width, kChunk), tile_rows = tile_height(inputs), first_row = row - row % tile_rows;
   if (width != inputs.width) {
     read_row({x, Type::float32, 1, inputs.width}, 0, scratch);
     x = scratch;

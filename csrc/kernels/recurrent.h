@@ -63,7 +63,8 @@ inline StepFactors step_factors(const LinearAttentionLayer& layer, int head, con
 
 // A head's state lies as [kChunk value dimensions][key dimension][those values]. Value dimensions do not interact, so
 // each such block takes all of the span's tokens while it is in the L1 cache.
-inline void linear_attention(const LinearAttentionLayer& layer, const StateSpan& span, int head, float* scratch) {
+inline void linear_attention(const LinearAttentionLayer& layer, const StateSpan& span, int head, int first_block,
+                             int end_block, float* scratch) {
   constexpr int kVectors = kChunk / kLanes;
   const int size = layer.key_size, block_floats = size * kChunk, blocks = ceil_div(layer.value_size, kChunk);
   const int key_width = layer.key_heads * size, value_width = layer.value_heads * layer.value_size;
@@ -77,7 +78,7 @@ inline void linear_attention(const LinearAttentionLayer& layer, const StateSpan&
   for (int token = 0; token < span.length; ++token)
     factors[token] = step_factors(layer, head, span.gates[token], span.x[token] + q_at, span.x[token] + k_at);
 
-  for (int block = 0; block < blocks; ++block) {
+  for (int block = first_block; block < end_block; ++block) {
     const auto slot_block = [&](int slot) {
       if (slot == kNoState) return scratch;
       return layer.states + ((size_t(slot) * layer.value_heads + head) * blocks + block) * block_floats;

@@ -111,6 +111,9 @@ OCTAVO_INLINE void multiply_tile(int height, const Source& source, TileInputs<Do
 }
 
 // Cuts rows into tiles of nearly equal height: a short last tile would leave the multipliers idle.
-inline int tile_height(int rows) { return ceil_div(rows, ceil_div(rows, kTileRows)); }
+inline int tile_height(int rows, int most = kTileRows) { return ceil_div(rows, ceil_div(rows, most)); }
+inline int tile_height(const Inputs& inputs) {
+  return tile_height(inputs.rows, inputs.tuning.tile_rows < kTileRows ? inputs.tuning.tile_rows : kTileRows);
+}
 
 }  // namespace octavo::OCTAVO_ISA

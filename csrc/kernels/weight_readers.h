@@ -18,19 +18,21 @@ struct Prefetcher {
   }
 };
 
-// The same for a whole block, in interleaved parts: a core gets more bandwidth from several streams than from one.
+// The same for a whole block, in interleaved parts: some cores get more bandwidth from several streams than from one.
 struct BlockPrefetcher {
   const std::byte* first;
   size_t part_bytes;
   unsigned line;
   int lines_per_chunk;
+  unsigned log2_parts = __builtin_ctz(kBlockParts);
   Rows out{};  // the tile's results: asked for all at once, they would stall the multipliers
   int out_rows = 0, out_width = 0;
 
   OCTAVO_INLINE void advance() {
     if (--out_rows >= 0) prefetch(out[out_rows]), prefetch(out[out_rows] + out_width - 1);
+    const unsigned shift = kBlockParts == 1 ? 0 : log2_parts;
     for (const unsigned end = line + lines_per_chunk; line != end; ++line)
-      prefetch_to_l2(first + line % kBlockParts * part_bytes + line / kBlockParts * 64);
+      prefetch_to_l2(first + (line & ((1 << shift) - 1)) * part_bytes + (line >> shift) * 64);
   }
 };
 

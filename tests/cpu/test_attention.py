@@ -12,7 +12,7 @@ every_format = pytest.mark.parametrize("format", TOLERANCE)
 class Layer:
     """One attention op with a pool of its own."""
 
-    def __init__(self, runtime, format, heads, kv_heads, size, window=1 << 30, block_size=16, pairs=None):
+    def __init__(self, runtime, format, heads, kv_heads, size, window=1 << 30, block_size=16, pairs=None, **options):
         self.heads, self.kv_heads, self.size, self.window = heads, kv_heads, size, window
         self.frequencies = 1e4 ** -np.linspace(0, 1, pairs or size // 2, dtype=np.float32)
         self.width = (heads + 2 * kv_heads) * size
@@ -22,18 +22,18 @@ class Layer:
         self.program = _native.Program(runtime, block_size, 200)
         self.program.cos_sin(cos_sin, self.frequencies.tolist(), 1.0)
         shape = heads, kv_heads, size, len(self.frequencies)
-        self.program.attention(self.out, self.qkv, cos_sin, kv_cache, format, *shape, size**-0.5, window)
+        self.program.attention(self.out, self.qkv, cos_sin, kv_cache, format, *shape, size**-0.5, window, **options)
 
-    def run(self, *spans):
+    def run(self, *spans, **inputs):
         """Each span is (its rows of qkv, start, blocks)."""
         rows = np.concatenate([qkv for qkv, _, _ in spans])
         self.qkv[: len(rows), : self.width] = rows
         tables = ints([np.pad(blocks, (0, 200 - len(blocks)), constant_values=-1) for _, _, blocks in spans])
         starts, lengths = ints([start for _, start, _ in spans]), ints([len(qkv) for qkv, _, _ in spans])
-        self.program.run(ints([0] * len(rows)), starts, lengths, tables, ints([]))
+        self.program.run(ints([0] * len(rows)), starts, lengths, tables, ints([]), **inputs)
         return self.out[: len(rows), : self.heads * self.size].copy()
 
-    def expected(self, qkv):
+    def expected(self, qkv, visible=None, bias=0):
         positions, pairs = np.arange(len(qkv)), len(self.frequencies)
         heads = qkv.astype(np.float64).reshape(len(qkv), -1, self.size).transpose(1, 0, 2)
         turned = heads[: self.heads + self.kv_heads]
@@ -42,7 +42,8 @@ class Layer:
         turned[..., :pairs], turned[..., pairs : 2 * pairs] = z.real, z.imag
         q, (k, v) = heads[: self.heads], np.split(heads[self.heads :].repeat(self.heads // self.kv_heads, 0), 2)
         behind = positions[:, None] - positions
-        scores = np.where((behind >= 0) & (behind < self.window), q @ k.transpose(0, 2, 1) * self.size**-0.5, -np.inf)
+        visible = (behind >= 0) & (behind < self.window) if visible is None else visible
+        scores = np.where(visible, q @ k.transpose(0, 2, 1) * self.size**-0.5 + bias, -np.inf)
         weights = np.exp(scores - scores.max(-1, keepdims=True))
         return (weights / weights.sum(-1, keepdims=True) @ v).transpose(1, 0, 2).reshape(len(qkv), -1)
 
@@ -62,6 +63,27 @@ def test_attention_matches_numpy(runtime, format, shape, options):
     layer, rng = Layer(runtime, format, *shape, **options), np.random.default_rng(0)
     qkv = rng.standard_normal((330, layer.width), np.float32)
     assert relative_error(layer.run((qkv, 0, rng.permutation(200))), layer.expected(qkv)) < TOLERANCE[format]
+
+
+@every_format
+@pytest.mark.parametrize("kind", ["two-way window", "images", "encoder's keys", "decoder's keys", "position bias"])
+def test_other_masks_match_numpy(runtime, format, kind):
+    rng, (query, key) = np.random.default_rng(0), np.indices((330, 330))
+    last = np.arange(330, dtype=np.int32)
+    last[50:140], last[200:203] = 139, 202
+    table = rng.standard_normal((4, 41)).astype(np.float32)
+    padded = np.pad(table, ((0, 0), (_native.TILE_TOKENS,) * 2), "edge")
+    options, visible = {
+        "two-way window": ({"causal": False, "window": 70}, abs(query - key) < 70),
+        "images": ({"bidirectional_media": True, "window": 60}, (key <= last[:, None]) & (query - key < 60)),
+        "encoder's keys": ({"end_key": 100}, key <= np.minimum(query, 99)),
+        "decoder's keys": ({"first_key": 130}, (key <= query) & (key >= np.minimum(query, 130))),
+        "position bias": ({"causal": False, "position_bias": padded}, key >= 0),
+    }[kind]
+    layer = Layer(runtime, format, 4, 2, 64, **options)
+    qkv = rng.standard_normal((330, layer.width), np.float32)
+    expected = layer.expected(qkv, visible, table[:, (key - query + 20).clip(0, 40)] * (kind == "position bias"))
+    assert relative_error(layer.run((qkv, 0, rng.permutation(200)), last_visible=last), expected) < TOLERANCE[format]
 
 
 @every_format

@@ -69,6 +69,26 @@ def test_draws_follow_the_filtered_distribution(runtime, temperature, top_k, top
     assert np.abs(np.cumsum(seen / count - weights / weights.sum())).max() < 1.95 / np.sqrt(count)  # Kolmogorov, 0.1%
 
 
+def test_close_distributions_mostly_draw_the_same_token(runtime):
+    """What a drafter relies on. With total variation d, Gumbel-max agrees at least (1 - d) / (1 + d) of the time."""
+    rng, count = np.random.default_rng(0), 2000
+    target = 2 * rng.standard_normal(3000)
+    drafter = target + 0.3 * rng.standard_normal(3000)
+    distance = np.abs(np.exp(target) / np.exp(target).sum() - np.exp(drafter) / np.exp(drafter).sum()).sum() / 2
+    draws = draws_of(count, temperature=1, positions=np.arange(count))
+    first, second = (run(runtime, np.tile(logits, (count, 1)), draws).tokens for logits in (target, drafter))
+    assert len(set(first)) > 300 and (first == second).mean() > (1 - distance) / (1 + distance) - 0.02
+
+
+def test_timestamps_win_only_if_together_they_beat_every_other_token(runtime):
+    logits = np.zeros((3, 50))
+    logits[:, 3], logits[:, 45] = np.log([10, 11, 10]), 0.5  # the last ten weigh 10.65
+    draws = replace(draws_of(3, logprobs=0), first_timestamps=ints([40, 40, 0]))
+    output = run(runtime, logits, draws)
+    assert output.tokens.tolist() == [45, 3, 3]
+    np.testing.assert_allclose(output.scores.logprobs, draw(logits, draws).scores.logprobs, atol=1e-5)
+
+
 def test_a_draw_does_not_depend_on_its_neighbours(runtime):
     logits = np.random.default_rng(1).standard_normal((40, 3000))
     together = run(runtime, logits, draws_of(40, temperature=1, top_p=0.9, seeds=np.arange(40))).tokens

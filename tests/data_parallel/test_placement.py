@@ -6,7 +6,7 @@ import pytest
 from octavo.config.settings import EngineSettings
 from octavo.core import platform
 from octavo.core.errors import StartupError
-from octavo.distributed import placement, replicas
+from octavo.distributed import replicas
 from octavo.distributed.placement import partition_cpus
 from octavo.distributed.replicas import partition_host
 
@@ -22,7 +22,7 @@ def machine(folder, nodes, cores):
 
 
 def test_replicas_get_whole_cores_of_one_node(tmp_path, monkeypatch):
-    monkeypatch.setattr(placement, "_TOPOLOGY", machine(tmp_path, nodes=2, cores=4))
+    monkeypatch.setattr(platform, "_TOPOLOGY", machine(tmp_path, nodes=2, cores=4))
 
     def shared(replicas):
         return [sorted(cpus) for cpus in partition_cpus(range(16), replicas)]
@@ -33,7 +33,7 @@ def test_replicas_get_whole_cores_of_one_node(tmp_path, monkeypatch):
 
 
 def test_any_mask_is_shared_without_overlap_while_there_are_cpus(tmp_path, monkeypatch):
-    monkeypatch.setattr(placement, "_TOPOLOGY", machine(tmp_path, nodes=4, cores=3))
+    monkeypatch.setattr(platform, "_TOPOLOGY", machine(tmp_path, nodes=4, cores=3))
     draws = random.Random(0)
     for _ in range(150):
         allowed, replicas = draws.sample(range(24), draws.randint(1, 24)), draws.randint(1, 14)

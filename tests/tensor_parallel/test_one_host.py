@@ -13,7 +13,7 @@ from octavo.cli import main
 from octavo.config.vllm_flags import engine_settings
 from octavo.core.errors import DeviceMemoryError, EngineError, StartupError
 from octavo.core.executor import DeviceInfo
-from octavo.distributed import open_executor, placement
+from octavo.distributed import open_executor
 from octavo.distributed.tensor_parallel import worker
 from octavo.distributed.tensor_parallel.executor import ParallelExecutor
 from octavo.loader import open_checkpoint
@@ -123,7 +123,7 @@ def test_ranks_share_a_hosts_memory_and_cores_by_numa_node(tmp_path, monkeypatch
         (tmp_path / f"cpu{cpu}/node{cpu % 2}").mkdir(parents=True)
         (tmp_path / f"cpu{cpu}/topology").mkdir()
         (tmp_path / f"cpu{cpu}/topology/thread_siblings_list").write_text(f"{cpu % 4},{cpu % 4 + 4}")
-    monkeypatch.setattr(placement, "_TOPOLOGY", tmp_path)
+    monkeypatch.setattr("octavo.core.platform._TOPOLOGY", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)))
     monkeypatch.setattr("octavo.core.platform.usable_cores", lambda: 8)
     shares = [(seat.cpus, seat.settings.threads, seat.settings.gpu_memory_utilization) for seat in seated()]

@@ -3,16 +3,17 @@
 import ctypes
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 _ROOT = Path("/")
+_TOPOLOGY = Path("/sys/devices/system/cpu")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
 def usable_cores(root: Path = _ROOT) -> int:
     """The CPUs in the affinity mask (above eight, only physical cores), limited by the cgroups' CPU quotas."""
-    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    cpus = allowed_cpus() or range(os.cpu_count() or 1)
     topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     # Hyperthreads add no compute, but they help a few cores to saturate memory bandwidth.
     physical = len({_read(root / topology.format(cpu)) or cpu for cpu in cpus})
@@ -25,6 +26,29 @@ def usable_cores(root: Path = _ROOT) -> int:
         if quota.isdigit() and period.isdigit():
             cores = min(cores, math.ceil(int(quota) / int(period)))
     return max(cores, 1)
+
+
+def allowed_cpus() -> set[int]:
+    """Empty where processes cannot be pinned."""
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
+
+
+def cores_by_node(allowed: Collection[int]) -> dict[int, list[list[int]]]:
+    """For each NUMA node: its cores, each as a list of hardware threads."""
+    nodes: dict[int, dict[str, list[int]]] = {}
+    for cpu in sorted(allowed):
+        folder = _TOPOLOGY / f"cpu{cpu}"
+        node = next((int(link.name.removeprefix("node")) for link in folder.glob("node[0-9]*")), 0)
+        nodes.setdefault(node, {}).setdefault(_read(folder / "topology/thread_siblings_list") or str(cpu), []).append(
+            cpu
+        )
+    return {node: list(cores.values()) for node, cores in nodes.items()}
+
+
+def processor_name() -> str:
+    """What identifies the first processor's model. A virtual machine may give several models one name."""
+    first = _read(_ROOT / "proc/cpuinfo").partition("\n\n")[0].splitlines()
+    return " ".join(line for line in first if line.startswith(("vendor_id", "cpu family", "model", "CPU ")))
 
 
 def usable_memory(root: Path = _ROOT) -> int:

@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import TypeVar
 
 from octavo.config.settings import EngineSettings
@@ -16,7 +15,6 @@ logger = logging.getLogger(__name__)
 
 BIND_VARIABLE = "VLLM_CPU_OMP_THREADS_BIND"
 _CPU_LIST = re.compile(r"\d{1,4}(-\d{1,4})?(,\d{1,4}(-\d{1,4})?)*")
-_TOPOLOGY = Path("/sys/devices/system/cpu")
 _Item = TypeVar("_Item")
 
 
@@ -75,14 +73,9 @@ def _number_from_env(name: str) -> float:
     return float(text)
 
 
-def allowed_cpus() -> set[int]:
-    """Empty where processes cannot be pinned."""
-    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
-
-
 def partition_cpus(allowed: Collection[int], parts: int) -> list[tuple[int, ...]]:
     """Each part is whole cores of one NUMA node, where its memory is then allocated too, or else whole nodes."""
-    if not (nodes := _cores_by_node(allowed)):
+    if not (nodes := list(platform.cores_by_node(allowed).values())):
         return [()] * parts
     if parts < len(nodes):
         return [tuple(cpu for node in group for core in node for cpu in core) for group in split(nodes, parts)]
@@ -96,18 +89,6 @@ def partition_cpus(allowed: Collection[int], parts: int) -> list[tuple[int, ...]
         for node, count in zip(nodes, counts, strict=True)
         for cores in split(node, count)
     ]
-
-
-def _cores_by_node(allowed: Collection[int]) -> list[list[list[int]]]:
-    """Indexed by NUMA node, core and hardware thread."""
-    nodes: dict[str, dict[str, list[int]]] = {}
-    for cpu in sorted(allowed):
-        folder = _TOPOLOGY / f"cpu{cpu}"
-        siblings = folder / "topology/thread_siblings_list"
-        node = next((link.name for link in folder.glob("node[0-9]*")), "")
-        core = siblings.read_text() if siblings.exists() else str(cpu)
-        nodes.setdefault(node, {}).setdefault(core, []).append(cpu)
-    return [list(cores.values()) for cores in nodes.values()]
 
 
 def split(items: Sequence[_Item], parts: int) -> list[Sequence[_Item]]:

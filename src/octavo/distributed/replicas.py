@@ -12,11 +12,11 @@ from octavo.config.server_settings import ServerSettings
 from octavo.config.settings import EngineSettings
 from octavo.core import platform
 from octavo.core.errors import StartupError
+from octavo.core.platform import allowed_cpus
 from octavo.distributed.devices import choose_device, count_gpus
 from octavo.distributed.launcher import WorkerProcess, describe_exit
 from octavo.distributed.placement import (
     BIND_VARIABLE,
-    allowed_cpus,
     bound_cpus_from_env,
     partition_cpus,
     split,

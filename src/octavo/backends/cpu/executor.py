@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from octavo.backends.capacity import NOTHING_RESERVED, Reserved, fit_capacity, int4_advice
-from octavo.backends.cpu import _native, weight_cache
+from octavo.backends.cpu import _native, numa, weight_cache
 from octavo.backends.cpu.cache_access import cache_access
 from octavo.backends.cpu.lowering import CpuCollectives, CpuKVCache, Lowering
 from octavo.backends.cpu.memory import RUNTIME_BYTES, CpuLayout, instruction_set, plan_layout
 from octavo.backends.cpu.packing import LoRAPacker, pack
+from octavo.backends.cpu.tuning import tune, tuning_path
 from octavo.backends.lora import LoRASlots
 from octavo.backends.pipeline import stage_of_rank
 from octavo.backends.sharding import Communicator
@@ -52,7 +53,7 @@ def shared_thread_pools(machines: Machines) -> Iterator[None]:
 def runtime_for(isa: str, threads: int) -> _native.Runtime:
     machines = _shared.get({})
     if (isa, threads) not in machines:
-        machines[isa, threads] = _native.Runtime(isa, threads)
+        machines[isa, threads] = numa.make_runtime(isa, threads)
     return machines[isa, threads]
 
 
@@ -202,6 +203,7 @@ def load(
     )
 
     collectives = CpuCollectives(program, ranks) if ranks else None
+    numa.place_weights(layout.arena, threads)
     _fill_arena(
         runtime,
         layout,
@@ -220,6 +222,8 @@ def load(
         kv_cache = CpuKVCache.allocate(runtime, layout.precision.cache, *sizes, layout.kv_layout)
     lowering = Lowering(runtime, weights, layout.arena, kv_cache, layout.buffers, collectives, capacity.states)
     native = lowering.lower(layout.ops)
+    if not main:
+        tune(runtime, layout.arena, tuning_path(isa, threads))
     packer = LoRAPacker(native, lowering, layout.ops if capacity.adapters else (), exact=settings.dtype != "auto")
     slots = LoRASlots(capacity.adapters, packer.load)
     name = f"{isa}, {threads} thread{'s' * (threads > 1)}, {memory / 1e9:.1f} GB"

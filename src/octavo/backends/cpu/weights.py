@@ -153,6 +153,8 @@ class WeightArena:
         matmuls = matmuls_of(ops)
         ends = np.cumsum([-(-size // _ALIGNMENT) * _ALIGNMENT for op in matmuls for size in sizes(op)])
         self.memory: NDArray[np.uint8] = _native.allocate(int(ends.max(initial=0)))
+        op_ends = ends[np.cumsum([1 + 2 * len(op.parts) for op in matmuls], dtype=int) - 1]
+        self.regions = np.split(self.memory, op_ends[:-1])  # of each matmul
         slices = iter(np.split(self.memory, ends[:-1]))
         self.matmuls: dict[Matmul, PackedMatmul] = {}
         for op in matmuls:

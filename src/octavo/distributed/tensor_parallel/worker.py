@@ -19,13 +19,13 @@ from octavo.config.settings import EngineSettings
 from octavo.core.errors import EngineError, OctavoError, StartupError
 from octavo.core.executor import Capacity, Executor
 from octavo.core.lora import LoRAAdapter
+from octavo.core.platform import allowed_cpus
 from octavo.distributed.composite import Part
 from octavo.distributed.devices import choose_device, count_gpus
 from octavo.distributed.launcher import POLL_INTERVAL, WorkerProcess, describe_exit
 from octavo.distributed.loading import load_backend, prepare_program
 from octavo.distributed.placement import (
     BIND_VARIABLE,
-    allowed_cpus,
     bound_cpus_from_env,
     host_ip_from_env,
     partition_cpus,

@@ -1,0 +1,96 @@
+"""Measures how this processor best reads weights, once, and keeps the result. No choice changes any bits."""
+
+import contextlib
+import hashlib
+import json
+import logging
+import time
+from collections.abc import Sequence
+from itertools import product
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+import numpy as np
+
+from octavo.backends.cpu import _native
+from octavo.backends.cpu.lowering import new_buffer
+from octavo.backends.cpu.weight_cache import cache_folder
+from octavo.backends.cpu.weights import WeightArena
+from octavo.core import platform
+
+logger = logging.getLogger(__name__)
+
+VERSION = 1  # raise when a choice changes its meaning, so that old results are measured again
+_SAMPLE_BYTES = 256 << 20  # of the model's own weights: too many for the processor's caches
+_SECONDS = 0.45  # for each of the two searches
+_MIN_GAIN = 1.03  # over the default, which noise should not unseat
+_BATCH_ROWS = 20
+
+
+class Tuning(NamedTuple):
+    """See `Tuning` in csrc/kernels.h."""
+
+    streams: int = 4
+    ahead: int = 4096
+    block_streams: int = 4
+    tile_rows: int = 12
+
+
+def tuning_path(isa: str, threads: int) -> Path:
+    key = hashlib.sha256(repr((VERSION, platform.processor_name(), isa, threads)).encode()).hexdigest()[:16]
+    return cache_folder().parent / "tuning" / f"{key}.json"
+
+
+def tune(runtime: _native.Runtime, arena: WeightArena, path: Path) -> None:
+    """Use the stored result, or measure one if the model is large enough to show a difference."""
+    try:
+        return runtime.set_tuning(*Tuning(**json.loads(path.read_text())))
+    except (OSError, TypeError, ValueError):
+        if not (program := _sample_program(runtime, arena)):
+            return
+    reads = [Tuning(streams, ahead) for streams, ahead in product((4, 2, 1), (4096, 2048, 8192))]
+    best = _fastest(runtime, program, 1, reads)
+    if runtime.lanes > 8:  # narrower kernels have one tile shape, and no time to prefetch several streams
+        tiles = [best._replace(block_streams=streams, tile_rows=rows) for streams, rows in product((4, 1), (12, 8))]
+        best = _fastest(runtime, program, _BATCH_ROWS, tiles)
+    runtime.set_tuning(*best)
+    logger.info("Tuned the kernels for this processor: %s", best)
+    with contextlib.suppress(OSError):  # it is then measured again at the next start
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(best._asdict()))
+
+
+def _sample_program(runtime: _native.Runtime, arena: WeightArena) -> _native.Program | None:
+    """The first matmuls in a row, each on inputs of ones."""
+    program, size = _native.Program(runtime, _native.KERNEL_BLOCK_SIZE * _BATCH_ROWS, 1), 0
+    if arena.memory.nbytes < _SAMPLE_BYTES:
+        return None
+    out, x = (
+        new_buffer(_BATCH_ROWS, max(p.weight.shape[axis] for op in arena.matmuls for p in op.parts)) for axis in (0, 1)
+    )
+    x[:] = 1
+    for op, packed in arena.matmuls.items():
+        for part, matrix in zip(op.parts, packed.matrices, strict=True):
+            activation = _native.Activation.silu if part.up else _native.Activation.none
+            if not (part.up and part.biases):  # only experts have both
+                program.linear(out, x, packed.multipliers, None, [matrix], None, activation)
+                size += matrix.nbytes
+            if size >= _SAMPLE_BYTES:
+                return program
+    return program if size else None
+
+
+def _fastest(runtime: _native.Runtime, program: _native.Program, rows: int, choices: Sequence[Tuning]) -> Tuning:
+    """The choices take turns, so that other load on the machine slows them alike. The first is the default."""
+    spans = (np.array(each, np.int32) for each in ([0] * rows, [0], [rows], [[0]], []))
+    batch, times, began = list(spans), dict[Tuning, list[float]](), time.perf_counter()
+    rounds = 0
+    while not rounds or (time.perf_counter() - began) * (rounds + 1) / rounds < _SECONDS:
+        for choice in choices:
+            runtime.set_tuning(*choice)
+            started = time.perf_counter()
+            program.run(*batch)
+            times.setdefault(choice, []).append(time.perf_counter() - started)
+        rounds += 1
+    return min(choices, key=lambda choice: median(times[choice]) * (1 if choice is choices[0] else _MIN_GAIN))
