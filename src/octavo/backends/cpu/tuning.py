@@ -83,14 +83,14 @@ def _sample_program(runtime: _native.Runtime, arena: WeightArena) -> _native.Pro
 
 def _fastest(runtime: _native.Runtime, program: _native.Program, rows: int, choices: Sequence[Tuning]) -> Tuning:
     """The choices take turns, so that other load on the machine slows them alike. The first is the default."""
-    spans = (np.array(each, np.int32) for each in ([0] * rows, [0], [rows], [[0]], []))
-    batch, times, began = list(spans), dict[Tuning, list[float]](), time.perf_counter()
-    rounds = 0
+    tokens, lengths = np.zeros(rows, np.int32), np.array([rows], np.int32)
+    times: dict[Tuning, list[float]] = {}
+    began, rounds = time.perf_counter(), 0
     while not rounds or (time.perf_counter() - began) * (rounds + 1) / rounds < _SECONDS:
         for choice in choices:
             runtime.set_tuning(*choice)
             started = time.perf_counter()
-            program.run(*batch)
+            program.run(tokens, tokens[:1], lengths, tokens[None, :1], tokens[:0])
             times.setdefault(choice, []).append(time.perf_counter() - started)
         rounds += 1
     return min(choices, key=lambda choice: median(times[choice]) * (1 if choice is choices[0] else _MIN_GAIN))
