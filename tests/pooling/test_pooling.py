@@ -61,7 +61,7 @@ def test_a_model_that_generates_embeds_only_when_told_to(tiny_llama):
     ("file", "content", "message"),
     [
         ("1_Pooling/config.json", {"pooling_mode_max_tokens": True}, "pools by max_tokens"),
-        ("modules.json", [{"type": "Transformer"}, {"type": "Pooling"}, {"type": "Dense"}], "lists .*Dense"),
+        ("modules.json", [{"type": "Transformer"}, {"type": "Pooling"}, {"type": "LSTM"}], "lists .*LSTM"),
     ],
 )
 def test_stages_that_would_change_the_vectors_are_refused(tmp_path, file, content, message):
@@ -74,11 +74,11 @@ def test_stages_that_would_change_the_vectors_are_refused(tmp_path, file, conten
 def test_the_files_of_recent_sentence_transformers_give_the_length_and_the_activation(tmp_path):
     write_pooling_model(tmp_path, "bert", "rerank")
     settings = EngineSettings(model=tmp_path)
-    assert open_checkpoint(settings).config.pooling.sigmoid
+    assert open_checkpoint(settings).config.pooling.use_activation
     (tmp_path / "config_sentence_transformers.json").write_text('{"activation_fn": "torch.nn.Identity"}')
     (tmp_path / "tokenizer_config.json").write_text('{"model_max_length": 48}')
     config = open_checkpoint(settings).config
-    assert not config.pooling.sigmoid and config.context == 48
+    assert not config.pooling.use_activation and config.context == 48
 
 
 def test_minilm_gives_the_embeddings_of_sentence_transformers():

@@ -3,21 +3,30 @@
 import json
 
 import torch
-from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
+import transformers
+from transformers import AutoConfig
 
 from tests.support.tiny import VOCABULARY, randomize, write_tokenizer
 
 
-def write_pooling_model(folder, family, mode):
-    """`mode` is one of sentence-transformers', or "rerank"."""
-    shape = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
-    decoder = {"num_key_value_heads": 1, "head_dim": 32} if family == "qwen3" else {}
-    config = AutoConfig.for_model(
-        family, vocab_size=VOCABULARY, max_position_embeddings=200, num_labels=1, **shape, **decoder
-    )
-    model = (AutoModelForSequenceClassification if mode == "rerank" else AutoModel).from_config(config).eval()
+def write_encoder(folder, family, kind, **options):
+    """`kind` is the end of the name of one of Transformers' auto classes: "Model", "ForMaskedLM" and so on."""
+    shape = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "max_position_embeddings": 200}
+    shape["hidden_dim" if family == "distilbert" else "intermediate_size"] = 128
+    if family in ("qwen3", "gemma3_text"):
+        shape |= {"num_key_value_heads": 1, "head_dim": 32}
+    if family == "modernbert":
+        shape |= {"local_attention": 16, "pad_token_id": 0}
+    config = AutoConfig.for_model(family, vocab_size=VOCABULARY, **shape | options)
+    model = getattr(transformers, f"AutoModel{kind.removeprefix('Model')}").from_config(config).eval()
     randomize(model).save_pretrained(folder)
     write_tokenizer(folder)
+    return model
+
+
+def write_pooling_model(folder, family, mode):
+    """`mode` is one of sentence-transformers', or "rerank"."""
+    model = write_encoder(folder, family, "ForSequenceClassification" if mode == "rerank" else "Model", num_labels=1)
     if mode != "rerank":
         stages = [
             {"path": path, "type": f"models.{kind}"} for path, kind in (("", "Transformer"), ("1_Pooling", "Pooling"))

@@ -20,6 +20,7 @@ from octavo.models.program import (
     Features,
     GatedDeltaRule,
     GatedLinear,
+    LayerNorm,
     Linear,
     LinearAttention,
     MoE,
@@ -157,7 +158,7 @@ class ReferenceExecutor:
                     x[rows] = given[:, op.first_column :][:, : op.out.width] + (x[rows] if op.adds else 0)
                 return x
             case Norm():
-                x = values[op.x] - (values[op.x].mean(-1, keepdims=True) if op.bias else 0)
+                x = values[op.x] - (values[op.x].mean(-1, keepdims=True) if isinstance(op, LayerNorm) else 0)
                 x = _rms_norm(x.reshape(len(x), op.groups, op.x.width // op.groups), op.eps).reshape(x.shape)
                 out = x * np.resize(self._weights[op.weight], op.x.width) + self._weights.get(op.bias, 0)
                 return out + values.get(op.residual, 0)

@@ -187,7 +187,7 @@ SHORT_FLAGS = {
 _RUNNER_BY_TASK = {
     **dict.fromkeys(("auto", "none")),
     "generate": "generate",
-    **dict.fromkeys(("embed", "embedding", "score"), "pooling"),
+    **dict.fromkeys(("embed", "embedding", "score", "classify"), "pooling"),
 }
 # These are engine arguments in vLLM, and server settings here.
 _SERVER_ONLY = ("disable_log_stats", "stream_interval", "enable_log_requests", "max_log_len", "shutdown_timeout")

@@ -34,6 +34,7 @@ from octavo.engine.sampling_params import (
     GenerationDefaults,
     SamplingParams,
 )
+from octavo.models.config import PoolingTask
 from octavo.text.output_parser import ParserConfig, ToolConfig
 from octavo.text.prompts import InfillFormat, Prompt, PromptEncoder, require_token_ids
 from octavo.text.template_profile import chat_options
@@ -52,7 +53,7 @@ _MAX_LISTED_BIASES = 512  # each choice copies the list, so more biases go into 
 _TINY, _HUGE = 1e-30, 1e30  # samplers work in float32, where values beyond these would round to zero or overflow
 _POOLING_PARAMS = SamplingParams(detokenize=False, max_tokens=0)
 
-Task = Literal["generate", "embed", "score"]
+Task = Literal["generate", "score", PoolingTask]
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ class ProcessedInput:
         return sum(len(state.prompt.token_ids) for state in self.prompt_states)
 
     def embeddings(self) -> Iterator[Floats]:
-        return self.pooling.embeddings() if self.pooling else iter(())
+        return self.pooling.outputs() if self.pooling else iter(())
 
     def scores(self) -> list[float]:
         return self.pooling.scores() if self.pooling else []
@@ -125,7 +126,7 @@ class InputProcessor:
 
     @property
     def task(self) -> Task:
-        return "generate" if self._pooler is None else "score" if self._pooler.reranks else "embed"
+        return "generate" if self._pooler is None else "score" if self._pooler.reranks else self._pooler.config.task
 
     @cached_property
     def long_prompts(self) -> PromptEncoder:
@@ -245,6 +246,7 @@ class InputProcessor:
             )
         resolved, num_queries = ResolvedParams(priority=self._priority(source.priority)), 0
         if isinstance(source, EmbeddingInput):
+            pooler.require_task(source.task)
             texts = pooler.tokenize_inputs(source.inputs, source.params, source.add_special_tokens, source.chunked)
         else:
             texts, num_queries = pooler.tokenize_pairs(source.queries, source.documents, source.params)
@@ -256,12 +258,12 @@ class InputProcessor:
             ]
             for chunks in texts
         ]
-        job = PoolingJob(pooler.config, grouped, source.params, num_queries)
+        job = PoolingJob(pooler.config, pooler.head, grouped, source.params, num_queries)
         return ProcessedInput([state for text in grouped for state in text], pooling=job)
 
     def _require_generation(self) -> None:
         if self._pooler:
-            raise UnsuitableModelError("this is a pooling model: use it for embeddings, score or rerank", "model")
+            raise UnsuitableModelError("this is a pooling model: use it to embed, classify, score or rerank", "model")
 
     def _sampling_params(self, source: GenerationInput) -> SamplingParams:
         if isinstance(source.sampling, SamplingParams):

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, TypedDict
 from octavo.core.errors import InvalidRequestError
 from octavo.engine.pooling import PoolingParams
 from octavo.engine.sampling_params import SamplingParams
+from octavo.models.config import PoolingTask
 from octavo.text.messages import Message, normalize_messages
 from octavo.text.output_parser import ToolConfig
 from octavo.text.prompts import Prompt
@@ -69,7 +70,10 @@ class GenerationInput:
 
 @dataclass(kw_only=True)
 class EmbeddingInput:
-    inputs: Sequence[Any]  # each is a text or a list of token ids
+    """Texts for any of the pooling tasks."""
+
+    inputs: Sequence[Any]  # each is a text, a list of token ids or, for a classifier, a `TextPair`
+    task: PoolingTask | None = "embed"  # None is the model's own
     params: PoolingParams = field(default_factory=PoolingParams)
     add_special_tokens: bool = True
     chunked: bool = False  # embed long inputs in chunks, whatever --pooler-config says

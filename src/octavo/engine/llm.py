@@ -31,8 +31,12 @@ from octavo.engine.inputs import (
 from octavo.engine.lora import LoRARequest
 from octavo.engine.output_processor import OutputProcessor, RequestGroup, RequestState
 from octavo.engine.outputs import (
+    ClassificationOutput,
+    ClassificationRequestOutput,
     EmbeddingOutput,
     EmbeddingRequestOutput,
+    PoolingOutput,
+    PoolingRequestOutput,
     RequestOutput,
     RequestOutputBuilder,
     ScoringOutput,
@@ -41,6 +45,7 @@ from octavo.engine.outputs import (
 from octavo.engine.pooling import PoolingJob, PoolingParams
 from octavo.engine.sampling_params import SamplingParams, require_params
 from octavo.engine.startup import load_model
+from octavo.models.config import PoolingTask
 from octavo.text.messages import Message
 
 if TYPE_CHECKING:
@@ -177,15 +182,38 @@ class LLM:
         truncate_prompt_tokens: int | None = None,
     ) -> list[EmbeddingRequestOutput]:
         """One vector for each prompt, in order."""
-        params = _pooling_params(pooling_params, truncate_prompt_tokens)
-        inputs = [parse_pooling_prompt(each) for each in _as_batch(prompts)]
-        if not inputs and self._input_processor.task != "generate":
-            return []
-        job = self._pool(EmbeddingInput(inputs=inputs, params=params), use_tqdm, "Embedding")
         return [
-            EmbeddingRequestOutput(str(next(self._request_ids)), EmbeddingOutput(vector.tolist()), _token_ids(text))
-            for text, vector in zip(job.texts, job.embeddings(), strict=True)
+            EmbeddingRequestOutput(each.request_id, EmbeddingOutput(each.outputs.data.tolist()), each.prompt_token_ids)
+            for each in self._encode(prompts, "embed", pooling_params, truncate_prompt_tokens, use_tqdm)
         ]
+
+    def classify(
+        self,
+        prompts: PromptType | Sequence[PromptType],
+        *,
+        use_tqdm: bool = True,
+        pooling_params: PoolingParams | None = None,
+        truncate_prompt_tokens: int | None = None,
+    ) -> list[ClassificationRequestOutput]:
+        """For each prompt, the probability of each of the model's labels."""
+        return [
+            ClassificationRequestOutput(
+                each.request_id, ClassificationOutput(each.outputs.data.tolist()), each.prompt_token_ids
+            )
+            for each in self._encode(prompts, "classify", pooling_params, truncate_prompt_tokens, use_tqdm)
+        ]
+
+    def encode(
+        self,
+        prompts: PromptType | Sequence[PromptType],
+        pooling_params: PoolingParams | None = None,
+        *,
+        use_tqdm: bool = True,
+        pooling_task: PoolingTask | None = None,
+        truncate_prompt_tokens: int | None = None,
+    ) -> list[PoolingRequestOutput]:
+        """An array for each prompt, with a row for each token in the token tasks. The default task is the model's."""
+        return self._encode(prompts, pooling_task, pooling_params, truncate_prompt_tokens, use_tqdm)
 
     def score(
         self,
@@ -261,6 +289,19 @@ class LLM:
     def _generate(self, builders: list[RequestOutputBuilder], use_tqdm: bool) -> list[RequestOutput]:
         self._run([state for builder in builders for state in builder.states], use_tqdm, "Generating", "answers")
         return [builder.build(builder.states, True) for builder in builders]
+
+    def _encode(
+        self, prompts: Any, task: PoolingTask | None, given: PoolingParams | None, keep: int | None, use_tqdm: bool
+    ) -> list[PoolingRequestOutput]:
+        params, inputs = _pooling_params(given, keep), [parse_pooling_prompt(each) for each in _as_batch(prompts)]
+        if not inputs and self._input_processor.task != "generate":
+            return []
+        action = "Embedding" if task == "embed" else "Encoding"
+        job = self._pool(EmbeddingInput(inputs=inputs, task=task, params=params), use_tqdm, action)
+        return [
+            PoolingRequestOutput(str(next(self._request_ids)), PoolingOutput(data), _token_ids(text))
+            for text, data in zip(job.texts, job.outputs(), strict=True)
+        ]
 
     def _pool(self, source: PoolingInput, use_tqdm: bool, action: str) -> PoolingJob:
         processed = self._input_processor.process(source)

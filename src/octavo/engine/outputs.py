@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from octavo.core.batch import Floats
 from octavo.core.events import TokenLogprobs
 from octavo.engine.lora import LoRARequest
 from octavo.engine.output_processor import RequestState
@@ -55,6 +56,36 @@ class EmbeddingOutput:
 @dataclass
 class ScoringOutput:
     score: float
+
+
+@dataclass
+class ClassificationOutput:
+    probs: list[float]
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.probs)
+
+
+@dataclass
+class PoolingOutput:
+    data: Floats  # a numpy array, where vLLM has a torch tensor
+
+
+@dataclass
+class ClassificationRequestOutput:
+    request_id: str
+    outputs: ClassificationOutput
+    prompt_token_ids: list[int]
+    finished: bool = True
+
+
+@dataclass
+class PoolingRequestOutput:
+    request_id: str
+    outputs: PoolingOutput
+    prompt_token_ids: list[int]
+    finished: bool = True
 
 
 @dataclass

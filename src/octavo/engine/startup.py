@@ -23,19 +23,20 @@ from octavo.engine.input_processor import InputProcessor
 from octavo.engine.lora import LoRARegistry
 from octavo.engine.output_constraints import read_structured_config
 from octavo.engine.pooling import Pooler
+from octavo.engine.pooling_head import load_head
 from octavo.engine.sampling_params import GenerationDefaults, generation_defaults
 from octavo.kv.tiers import check_kv_cache_dir
 from octavo.loader import Checkpoint, open_checkpoint
 from octavo.loader.checkpoint import check_architecture, is_downloaded, tokenizer_folder
 from octavo.loader.config import read_pooler_config
-from octavo.loader.files import read_error, read_json
+from octavo.loader.files import read_json
 from octavo.loader.hub import gguf_name, resolve_adapter
 from octavo.loader.lora import read_adapter
 from octavo.models import build_program
 from octavo.models.config import ModelConfig
 from octavo.text.chat_template import compile_template, load_chat_template, load_model_template
 from octavo.text.template_profile import chat_options
-from octavo.text.tokenizer import TOKENIZER_FILE, Tokenizer
+from octavo.text.tokenizer import Tokenizer, find_tokenizer_file
 
 logger = logging.getLogger(__name__)
 
@@ -85,8 +86,7 @@ def load_model(settings: EngineSettings, checkpoint: Checkpoint | None = None) -
     checkpoint = checkpoint or open_model(settings)
     template = load_chat_template(settings.chat_template) if settings.chat_template else None
     folder = tokenizer_folder(checkpoint, settings)
-    if not (path := folder / TOKENIZER_FILE).exists():
-        raise read_error(path, FileNotFoundError())
+    find_tokenizer_file(folder)  # to fail before the weights are loaded
     defaults = load_defaults(checkpoint, settings)
 
     with ThreadPoolExecutor(1, "octavo-tokenizer") as pool:
@@ -113,7 +113,10 @@ def make_input_processor(assets: ModelAssets, settings: EngineSettings, capacity
     checkpoint, tokenizer, template, defaults, adapters = assets
     config = checkpoint.config
     sizes = {"vocabulary": config.vocab_size, "context": capacity.context}
-    pooler = Pooler(config.pooling, tokenizer, width=config.hidden_size, **sizes) if config.pooling else None
+    pooler = None
+    if pooling := config.pooling:
+        head = load_head(build_program(config).head, checkpoint.weights, tokenizer, pooling.answer_tokens)
+        pooler = Pooler(pooling, tokenizer, head, width=pooling.width(config.hidden_size), **sizes)
     return InputProcessor(
         tokenizer,
         template,

@@ -124,7 +124,7 @@ def _open_model(settings: EngineSettings) -> Checkpoint:
         generation["eos_token_id"] = list(config.eos_token_ids)
     if dummy:
         return Checkpoint(settings.model, folder, config, generation, _dummy_weights(config, settings.seed), None)
-    stored = gguf or _open_safetensors(folder, settings.model, config.quantization)
+    stored = gguf or _open_safetensors(folder, settings.model, config)
     weights = MappedWeights(stored, config)
     if config.tie_word_embeddings and not _tie_lm_head(weights):
         logger.warning("config.json ties %s to the embedding, but the stored ones differ: both are used", LM_HEAD)
@@ -192,7 +192,7 @@ def _read_config(folder: Path, settings: EngineSettings) -> ModelConfig:
     config = apply_pooler_config(config, pooler)
     # Transformers' AutoModel downloads a model without modules.json, and many encoders need mean pooling.
     is_explicit = pooler.pooling_type or pooler.seq_pooling_type or (folder / MODULES_FILE).exists()
-    if (pooling := config.pooling) and pooling.type == "first" and not pooling.reranks and not is_explicit:
+    if (pooling := config.pooling) and pooling.type == "first" and not pooling.labels and not is_explicit:
         logger.warning(
             "%s has no %s to say how it pools, so it gives %s. If it is a sentence-transformers model, "
             "the copy is incomplete: fetch the rest with `hf download`",
@@ -207,8 +207,12 @@ def _read_config(folder: Path, settings: EngineSettings) -> ModelConfig:
     return config
 
 
-def _open_safetensors(folder: Path, model: str, quantization: QuantizationConfig | None) -> StoredWeights:
-    shards = SafetensorsWeights(folder, model, packed=quantization is not None)
+def _open_safetensors(folder: Path, model: str, config: ModelConfig) -> StoredWeights:
+    quantization, modules = (
+        config.quantization,
+        [each.folder for each in config.pooling.dense] if config.pooling else [],
+    )
+    shards = SafetensorsWeights(folder, model, packed=quantization is not None, modules=modules)
     return QuantizedSafetensors(shards, quantization) if quantization else shards
 
 

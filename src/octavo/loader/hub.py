@@ -6,7 +6,7 @@ The cache is searched directly, because importing `huggingface_hub` takes a good
 import logging
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -155,9 +155,14 @@ def cached_snapshot(model: str, options: DownloadOptions) -> Path | None:
     return snapshot if snapshot.is_dir() else None
 
 
+def tokenizer_file(present: Collection[str]) -> str:
+    """Older BERT models have only a list of their tokens."""
+    return "vocab.txt" if "vocab.txt" in present and "tokenizer.json" not in present else "tokenizer.json"
+
+
 def first_missing_file(snapshot: Path, options: DownloadOptions) -> str | None:
     present = [path.name for path in snapshot.iterdir() if path.exists()]
-    needed = ["config.json"] * options.config + ["tokenizer.json"] * options.tokenizer
+    needed = ["config.json"] * options.config + [tokenizer_file(present)] * options.tokenizer
     try:
         needed += shard_names(snapshot, present) if options.weights else ()
     except StartupError:
@@ -169,6 +174,7 @@ _SMALL_FILES = (
     "generation_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
     INDEX_FILE,
@@ -178,6 +184,7 @@ _SMALL_FILES = (
     *PROCESSOR_FILES,
     *SIDE_FILES,
 )
+_MODULE_FILES = ("_Pooling/config.json", "_Dense/config.json", "_Dense/model.safetensors")
 _TEMPLATES = "additional_chat_templates/"
 
 
@@ -223,12 +230,12 @@ def _download_model(repository: HubRepository, options: DownloadOptions) -> Path
     if options.config:
         repository.fetch(require("config.json"))
     for name in sizes:
-        if name in _SMALL_FILES or name.startswith(_TEMPLATES) or name.endswith("_Pooling/config.json"):
+        if name in _SMALL_FILES or name.startswith(_TEMPLATES) or name.endswith(_MODULE_FILES):
             repository.fetch(name)
     if options.config:  # reject an unsupported model before its weights are downloaded
         read_config(folder, options.overrides, runner=options.runner)
     # These come last, so that a cache that has them also has the optional files above.
-    large = [require("tokenizer.json")] if options.tokenizer else []
+    large = [require(tokenizer_file(sizes))] if options.tokenizer else []
     if options.weights:
         cached = [name for name in sizes if (folder / name).exists()]
         candidates = (name for name in (cached if consolidated_names(cached) else sizes) if "/" not in name)

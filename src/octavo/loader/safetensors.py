@@ -99,7 +99,8 @@ class StoredTensor:
 class SafetensorsWeights:
     """The `StoredWeights` in a folder. Opening it reads and checks only the headers."""
 
-    def __init__(self, folder: Path, model: str, *, packed: bool = False) -> None:
+    def __init__(self, folder: Path, model: str, *, packed: bool = False, modules: Iterable[str] = ()) -> None:
+        """`modules` are subfolders with further weights, whose names then begin with the subfolder's."""
         self.name = model
         paths = [folder / name for name in shard_names(folder, (path.name for path in folder.iterdir()))]
         self.tensors: dict[str, StoredTensor] = {}
@@ -107,6 +108,9 @@ class SafetensorsWeights:
             for name, stored in _read_header(path, packed).items():
                 if (first := self.tensors.setdefault(name, stored)) is not stored:
                     raise StartupError(f"{name} is in both {first.path} and {path}: export the model again")
+        for module in modules:
+            paths.append(folder / module / SINGLE_FILE)
+            self.tensors |= {f"{module}.{name}": stored for name, stored in _read_header(paths[-1], False).items()}
         self.identity = fingerprint_files(paths)
 
     @property

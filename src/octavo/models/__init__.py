@@ -15,6 +15,7 @@ from octavo.core.errors import UnsupportedArchitectureError
 from octavo.models.builder import ProgramBuilder
 from octavo.models.config import ModelConfig
 from octavo.models.family import Family
+from octavo.models.layers import dense_modules
 from octavo.models.program import Program
 
 # For an architecture whose name resembles none: the families to suggest if a key of its config holds this text.
@@ -69,4 +70,6 @@ def build_program(config: ModelConfig) -> Program:
     """Run the family's forward pass once, and return the ops that it recorded."""
     family, ops = families()[config.family], ProgramBuilder()
     outputs = family.forward(ops, config)
+    if config.pooling and config.pooling.dense:
+        outputs = {"hidden_states": dense_modules(ops, config.pooling, outputs["hidden_states"])}
     return ops.build(outputs, config.pooling.type if config.pooling else None, family.overflows_float16)

@@ -1,5 +1,6 @@
 """`ProgramBuilder`, which a forward pass is written against. Each call records one op and returns its result."""
 
+from dataclasses import replace
 from typing import Any
 
 from octavo.core.batch import PoolingType
@@ -35,10 +36,16 @@ class ProgramBuilder:
 
     def __init__(self) -> None:
         self._ops: list[Op] = []
+        self._head: list[Op] | None = None
 
     def add(self, op: Op) -> Value:
-        self._ops.append(op)
+        (self._ops if self._head is None else self._head).append(op)
         return op.out
+
+    def pool(self, x: Value) -> Value:
+        """The ops that follow are `Program.head`: they see only the text's pooled vector."""
+        self._head = self._head or []
+        return x
 
     def embedding(self, table: Weight, **options: Any) -> Value:
         return self.add(Embedding(Value(table.shape[1]), table, **options))
@@ -49,7 +56,7 @@ class ProgramBuilder:
     def rms_norm(self, x: Value, weight: Weight, eps: float, residual: Value | None = None, groups: int = 1) -> Value:
         return self.add(RMSNorm(Value(x.width), x, weight, eps, residual=residual, groups=groups))
 
-    def layer_norm(self, x: Value, weight: Weight, bias: Weight, eps: float) -> Value:
+    def layer_norm(self, x: Value, weight: Weight, bias: Weight | None, eps: float) -> Value:
         return self.add(LayerNorm(Value(x.width), x, weight, eps, bias))
 
     def multiply(self, x: Value, factor: Value | Weight | float, residual: Value | None = None) -> Value:
@@ -112,7 +119,10 @@ class ProgramBuilder:
 
     def build(self, outputs: Outputs, pooling: PoolingType | None = None, overflows_float16: bool = False) -> Program:
         vocab_size = next((op.table.shape[0] for op in self._ops if isinstance(op, Embedding)), 1)
-        return Program.of(self._ops, outputs, pooling, vocab_size, overflows_float16)
+        if self._head:
+            outputs = {"hidden_states": self._ops[-1].out}
+        program = Program.of(self._ops, outputs, pooling, vocab_size, overflows_float16)
+        return replace(program, head=tuple(self._head or ()))
 
     @property
     def _num_recurrent(self) -> int:

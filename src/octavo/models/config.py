@@ -12,6 +12,7 @@ from octavo.models.program import Activation, AttentionHeads, Routing, StateHead
 from octavo.models.rope import LAYER_TYPES, RopeConfig, read_rope
 
 TensorType = Literal["float32", "float16", "bfloat16"]
+PoolingTask = Literal["embed", "classify", "token_embed", "token_classify"]  # as in vLLM
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -56,24 +57,58 @@ class LayerConfig:
 
 
 @dataclass(frozen=True, slots=True)
+class DenseModule:
+    """A linear layer that sentence-transformers applies to the pooled vector."""
+
+    folder: str  # its weights are named FOLDER.linear.weight and FOLDER.linear.bias
+    width: int
+    bias: bool
+    activation: Activation | None
+
+
+@dataclass(frozen=True, slots=True)
 class PoolingConfig:
-    """How an embedding model or a reranker turns hidden states into its result."""
+    """How an embedding model or a classifier turns hidden states into its result."""
 
     type: PoolingType
-    normalize: bool = True
-    reranks: bool = False  # the result is one score for a pair of texts
-    sigmoid: bool = False  # applied to that score
+    # Whether, by default, an embedding is normalized, and a classifier's logits become probabilities.
+    use_activation: bool = True
     lower_case: bool = False
     context: int | None = None  # sentence-transformers' max_seq_length
+    # For embeddings.
+    dense: tuple[DenseModule, ...] = ()
+    prompts: tuple[tuple[str, str], ...] = ()  # prefixes that a request can choose, each after its name
     dimensions: int | None = None  # the default for requests that give none
     chunked: bool = False  # whether a text longer than the context is embedded in chunks, or rejected
     max_embed_len: int | None = None  # the token limit for a text that is embedded in chunks
+    # For classifiers.
+    labels: tuple[str, ...] = ()
+    problem_type: str | None = None  # as in Transformers
+    answer_tokens: tuple[str, ...] = ()  # if set, the one logit is the LM head's for the second, minus the first's
+    qwen3_prompt: bool = False  # whether a pair of texts goes into Qwen3-Reranker's prompt
+
+    @property
+    def task(self) -> PoolingTask:
+        if self.type == "all":
+            return "token_classify" if self.labels else "token_embed"
+        return "classify" if self.labels else "embed"
+
+    @property
+    def reranks(self) -> bool:
+        """A reranker is a classifier with one label, for a pair of texts."""
+        return self.task == "classify" and len(self.labels) == 1
+
+    def width(self, hidden_size: int) -> int:
+        """How many values the result has, for a text or for a token."""
+        return len(self.labels) or (self.dense[-1].width if self.dense else hidden_size)
 
     def __str__(self) -> str:
         if self.reranks:
-            return "a score for each pair of texts"
-        source = "the mean of all tokens" if self.type == "mean" else f"the {self.type} token"
-        return f"embeddings from {source}, normalized" if self.normalize else f"embeddings from {source}"
+            return "a score for each pair of texts" + (", in Qwen3-Reranker's prompt" if self.qwen3_prompt else "")
+        if self.labels:
+            return f"scores of {len(self.labels)} labels for each {'token' if self.type == 'all' else 'text'}"
+        source = {"mean": "the mean of all tokens", "all": "each token"}.get(self.type, f"the {self.type} token")
+        return f"embeddings from {source}, normalized" if self.use_activation else f"embeddings from {source}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,6 +138,7 @@ class ModelConfig:
     tie_word_embeddings: bool
     dtype: TensorType
     eos_token_ids: tuple[int, ...]  # generation_config.json and the tokenizer may add more
+    bidirectional: bool = False  # tokens see later ones too, as in BERT, so the model cannot generate
     # The loader fills in the rest.
     family: str = ""  # Transformers' `model_type`
     quantization: QuantizationConfig | None = None

@@ -99,7 +99,7 @@ class WeightsMapper:
         if (
             (self.is_vision(stored_name) and not config.encoder)
             or _matches(self.ignored, name)
-            or (config.pooling and name == LM_HEAD)
+            or (config.pooling and not config.pooling.answer_tokens and name == LM_HEAD)
         ):
             return
         if config.pooling and name.startswith(("layers.", "embed_tokens.", "norm.")):  # saved without an LM head
@@ -179,7 +179,6 @@ class Family:
     # For images or audio: takes the parsed config, config.json and the processor's config. None if it has no tower.
     make_encoder: Callable[[Any, ConfigDict, ConfigDict], Encoder | None] | None = None
     reads_generation_config: bool = False  # `parse` also gets that file, as the section "generation_config"
-    is_encoder: bool = False
     overflows_float16: bool = False
 
     def normalize_config(self, hf_config: dict[str, Any], overrides: dict[str, Any]) -> ConfigDict:

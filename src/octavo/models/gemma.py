@@ -36,7 +36,11 @@ def _is_sliding(hf: ConfigDict, layer: int) -> bool:
 
 
 def _parse_gemma3(hf: ConfigDict, max_model_len: int | None) -> ModelConfig:
-    config = parse_config(hf, max_model_len, rope_theta=1e6, is_sliding=_is_sliding)
+    if bidirectional := hf.get_bool("use_bidirectional_attention"):  # EmbeddingGemma, with half the window on each side
+        hf |= {"use_bidirectional_attention": False, "sliding_window": hf.get_int("sliding_window") // 2 + 1}
+    config = replace(
+        parse_config(hf, max_model_len, rope_theta=1e6, is_sliding=_is_sliding), bidirectional=bidirectional
+    )
     # max_position_embeddings already includes the RoPE scaling.
     return replace(config, context=min(config.context, hf.get_int("max_position_embeddings")))
 
@@ -66,7 +70,7 @@ FAMILIES = (
     ),
     Family(
         "gemma3_text",
-        ("Gemma3ForCausalLM", "Gemma3ForConditionalGeneration"),
+        ("Gemma3ForCausalLM", "Gemma3ForConditionalGeneration", "Gemma3TextModel"),
         partial(forward, qk_norm=True),
         _parse_gemma3,
         defaults=_DEFAULTS | _GEMMA3_DEFAULTS,

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from octavo.models.builder import ProgramBuilder
-from octavo.models.config import LayerConfig, ModelConfig, MoEConfig
+from octavo.models.config import LayerConfig, ModelConfig, MoEConfig, PoolingConfig
 from octavo.models.family import EMBEDDING, LM_HEAD
 from octavo.models.program import Activation, MoE, Outputs, Value, Weight
 from octavo.models.rope import rotary_embedding
@@ -25,9 +25,9 @@ def rms_norm(ops: ProgramBuilder, config: ModelConfig, prefix: str, x: Value, re
     return ops.rms_norm(x, Weight(f"{prefix}.weight", (x.width,)), config.norm_eps, residual)
 
 
-def layer_norm(ops: ProgramBuilder, config: ModelConfig, prefix: str, x: Value) -> Value:
-    weight, bias = Weight(f"{prefix}.weight", (x.width,)), Weight(f"{prefix}.bias", (x.width,))
-    return ops.layer_norm(x, weight, bias, config.norm_eps)
+def layer_norm(ops: ProgramBuilder, config: ModelConfig, prefix: str, x: Value, *, bias: bool = True) -> Value:
+    weight = Weight(f"{prefix}.weight", (x.width,))
+    return ops.layer_norm(x, weight, Weight(f"{prefix}.bias", (x.width,)) if bias else None, config.norm_eps)
 
 
 def linear(ops: ProgramBuilder, widths: Mapping[str, int], x: Value, *, bias: bool = True, **options: Any) -> Value:
@@ -46,6 +46,7 @@ def causal_conv1d(
 
 def attend(ops: ProgramBuilder, config: ModelConfig, layer: LayerConfig, qkv: Value, **options: Any) -> Value:
     """The attention op, as the config describes it."""
+    options.setdefault("causal", not config.bidirectional)
     return ops.attention(
         qkv,
         config.heads,
@@ -152,9 +153,20 @@ def _biases_of(weights: tuple[Weight, ...]) -> tuple[Weight, ...]:
     return tuple(Weight(weight.name.removesuffix("weight") + "bias", weight.shape[:1]) for weight in weights)
 
 
+def dense_modules(ops: ProgramBuilder, pooling: PoolingConfig, x: Value) -> Value:
+    x = x if pooling.type == "all" else ops.pool(x)
+    for dense in pooling.dense:
+        x = linear(ops, {f"{dense.folder}.linear": dense.width}, x, bias=dense.bias, activation=dense.activation)
+    return x
+
+
 def lm_head(ops: ProgramBuilder, config: ModelConfig, x: Value) -> Outputs:
     """The logits, or the final hidden states if the model is served for embeddings."""
-    if config.pooling:
+    if (pooling := config.pooling) and pooling.answer_tokens:
+        x = ops.pool(x)  # the engine keeps only those tokens' rows of the matrix
+    elif pooling and pooling.labels:
+        return {"logits": linear(ops, {"score": len(pooling.labels)}, x, bias=False)}
+    elif pooling:
         return {"hidden_states": x}
     weight = Weight(EMBEDDING if config.tie_word_embeddings else LM_HEAD, (config.vocab_size, x.width))
     return {"logits": ops.linear(x, weight, softcap=config.logit_softcap)}

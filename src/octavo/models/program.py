@@ -6,13 +6,14 @@ and chooses their layout.
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
+from itertools import chain
 from typing import ClassVar, Literal, TypeVar
 
 from octavo.core.batch import PoolingType
 
 # `relu2` is relu(x) squared. `swiglu_oai` is gpt-oss's, and only gates: g * sigmoid(1.702 * g) * (u + 1), where
-# g = min(gate, 7) and u = clamp(up, -7, 7).
-Activation = Literal["silu", "gelu", "gelu_tanh", "tanh", "sigmoid", "relu2", "swiglu_oai"]
+# g = min(gate, 7) and u = clamp(up, -7, 7). `relu` has no kernel, so only `Program.head` may use it.
+Activation = Literal["silu", "gelu", "gelu_tanh", "tanh", "sigmoid", "relu", "relu2", "swiglu_oai"]
 # An input holds one integer for each token in the batch, except that "features" is `ForwardBatch.features`.
 InputName = Literal["input_ids", "positions", "token_type_ids", "features"]
 # The first two are computed for the logit rows, and "aux_hidden_states" for all rows. Beside "logits", either of the
@@ -181,7 +182,7 @@ class Norm(Op):
     @property
     def fusable(self) -> bool:
         """Whether a backend may fuse it into matmuls that read it."""
-        return self.bias is None and self.residual is None and self.groups == 1
+        return isinstance(self, RMSNorm) and self.residual is None and self.groups == 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -191,7 +192,7 @@ class RMSNorm(Norm):
 
 @dataclass(frozen=True, slots=True)
 class LayerNorm(Norm):
-    """out = (x - mean(x)) / std(x) * weight + bias"""
+    """out = (x - mean(x)) / std(x) * weight + bias. Kernels know it by its bias, so backends pass zeros for none."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -434,6 +435,7 @@ class Program:
     vocab_size: int
     overflows_float16: bool = False
     single_cache_group: bool = False  # even sliding window layers keep all keys and values
+    head: tuple[Op, ...] = ()  # a chain of ops on the pooled output. The engine runs them, and not a backend
 
     @staticmethod
     def of(
@@ -513,4 +515,4 @@ class Program:
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """The tensors that a checkpoint must hold."""
-        return {weight.name: weight.shape for weight in self.weights}
+        return {weight.name: weight.shape for weight in chain(self.weights, *map(weights_of, self.head))}

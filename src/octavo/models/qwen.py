@@ -11,7 +11,12 @@ from octavo.models.llama import forward
 
 FAMILIES = (
     Family("qwen2", ("Qwen2ForCausalLM", "Qwen2Model"), partial(forward, qkv_bias=True)),
-    Family("qwen3", ("Qwen3ForCausalLM", "Qwen3Model"), partial(forward, qk_norm=True), defaults={"head_dim": 128}),
+    Family(
+        "qwen3",
+        ("Qwen3ForCausalLM", "Qwen3Model", "Qwen3ForSequenceClassification"),
+        partial(forward, qk_norm=True),
+        defaults={"head_dim": 128},
+    ),
     Family(
         "qwen3_moe",
         ("Qwen3MoeForCausalLM",),

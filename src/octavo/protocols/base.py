@@ -183,7 +183,7 @@ def lenient_int(value: object) -> int | None:
 class Endpoint:
     path: str
     summary: str
-    body: Any = None  # this and the next are for the OpenAPI document
+    body: Any = None  # a type, or a tuple of alternatives. This and the next are for the OpenAPI document
     response_types: dict[str, Any] = field(default_factory=lambda: {JSON: dict})  # by media type
     methods: tuple[str, ...] = ("POST",)
     # Shared code names fields as OpenAI's chat does. This maps those names to the endpoint's own, in errors. A key

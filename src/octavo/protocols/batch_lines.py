@@ -12,7 +12,7 @@ from octavo.core.io_utils import open_text
 
 URLS = (
     *("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings", "/v1/score", "/v1/rerank"),
-    *("/score", "/rerank", "/v2/rerank"),
+    *("/score", "/rerank", "/v2/rerank", "/classify", "/pooling"),
 )
 
 _UNDECODED = re.compile("[\udc80-\udcff]")

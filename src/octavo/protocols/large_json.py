@@ -8,7 +8,7 @@ this module hands the parser one small chunk at a time.
 import json
 import random
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from json.decoder import scanstring  # type: ignore[attr-defined]
 from typing import Any
 
@@ -25,20 +25,23 @@ _decode = json.JSONDecoder().raw_decode
 _jitter = random.Random()  # so that items of equal size are not all split in the same wrong place
 
 
-def dumps(fields: Mapping[str, Any]) -> bytes:
-    """Lists and iterators among the values are encoded one item at a time."""
+def dumps(content: Mapping[str, Any] | Iterable[Any]) -> bytes:
+    """A list or an iterator, also among a mapping's values, is encoded one item at a time."""
+    if not isinstance(content, Mapping):
+        return b"".join(_array_parts(content))
     parts = [b"{"]
-    for position, (name, value) in enumerate(fields.items()):
+    for position, (name, value) in enumerate(content.items()):
         parts += b"," if position else b"", msgspec.json.encode(name), b":"
-        if isinstance(value, list | Iterator):
-            parts.append(b"[")
-            for index, item in enumerate(value):
-                check_cancelled()
-                parts += b"," if index else b"", msgspec.json.encode(item)
-            parts.append(b"]")
-        else:
-            parts.append(msgspec.json.encode(value))
+        parts += _array_parts(value) if isinstance(value, list | Iterator) else [msgspec.json.encode(value)]
     return b"".join([*parts, b"}"])  # join releases the GIL for a large result
+
+
+def _array_parts(items: Iterable[Any]) -> list[bytes]:
+    parts = [b"["]
+    for index, item in enumerate(items):
+        check_cancelled()
+        parts += b"," if index else b"", msgspec.json.encode(item)
+    return [*parts, b"]"]
 
 
 def loads(body: bytes, max_depth: int) -> Any:

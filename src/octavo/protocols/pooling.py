@@ -1,7 +1,8 @@
-"""OpenAI's embeddings, and vLLM's and Cohere's score and rerank."""
+"""OpenAI's embeddings, vLLM's classify, pooling and score, and rerank with Cohere's body or TEI's."""
 
 import base64
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import starmap
 from typing import Annotated, Any, Literal, TypeVar
@@ -13,7 +14,9 @@ from octavo.core.errors import InvalidRequestError
 from octavo.engine.input_processor import ProcessedInput
 from octavo.engine.inputs import EmbeddingInput, ScoreInput
 from octavo.engine.pooling import PoolingParams
-from octavo.protocols.base import ApiCall, InferenceEndpoint, ParsedRequest, ResponseWriter
+from octavo.models.config import PoolingTask
+from octavo.protocols import large_json
+from octavo.protocols.base import JSON, ApiCall, InferenceEndpoint, ParsedRequest, ResponseWriter
 from octavo.protocols.writing import PoolingWriter
 
 # Fields of vLLM's and Cohere's that would change the result, with the values that would not.
@@ -44,19 +47,59 @@ class _Body(msgspec.Struct, kw_only=True):
         )
 
 
-class EmbeddingsBody(_Body, kw_only=True):
+class ClassifyBody(_Body, kw_only=True):
     input: str | list[Any]
+    add_special_tokens: bool = True
+
+    def to_input(self, task: PoolingTask | None, **own: Any) -> EmbeddingInput:
+        return EmbeddingInput(
+            inputs=as_batch(self.input),
+            task=task,
+            params=self.params(**own),
+            add_special_tokens=self.add_special_tokens,
+            priority=self.priority,
+        )
+
+
+class EmbeddingsBody(ClassifyBody, kw_only=True):
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
-    add_special_tokens: bool = True
+    prompt_name: str | None = None
+
+    def encoded(self, values: Floats) -> object:
+        if self.encoding_format == "base64":
+            return base64.b64encode(values.astype("<f4").tobytes()).decode()
+        return values.tolist() if values.ndim == 1 else msgspec.Raw(large_json.dumps(row.tolist() for row in values))
+
+
+class PoolingBody(EmbeddingsBody, kw_only=True):
+    task: PoolingTask | None = None
+
+
+class TeiTruncation(msgspec.Struct, kw_only=True):
+    """The fields that all of TEI's bodies have."""
+
+    truncate: bool | None = None
+    truncation_direction: Literal["left", "Left", "right", "Right"] = "right"
+
+    def truncated(self, params: PoolingParams, default: bool = False) -> PoolingParams:
+        if not (default if self.truncate is None else self.truncate):
+            return params
+        left = self.truncation_direction.lower() == "left"
+        return replace(params, truncate_prompt_tokens=-1, truncation_side="left" if left else "right")
 
 
 class _PairsBody(_Body, kw_only=True):
     max_tokens_per_query: int = 0  # 0 is all
     max_tokens_per_doc: int = 0
+    instruction: str | None = None
 
     def to_input(self, queries: str | list[str], documents: str | list[str]) -> ScoreInput:
-        params = self.params(max_tokens_per_query=self.max_tokens_per_query, max_tokens_per_doc=self.max_tokens_per_doc)
+        params = self.params(
+            max_tokens_per_query=self.max_tokens_per_query,
+            max_tokens_per_doc=self.max_tokens_per_doc,
+            instruction=self.instruction,
+        )
         return ScoreInput(queries=queries, documents=documents, params=params, priority=self.priority)
 
 
@@ -89,29 +132,64 @@ class RerankBody(_PairsBody, kw_only=True):
     return_documents: bool = True
 
 
+class TeiRerankBody(TeiTruncation, kw_only=True):
+    query: str
+    texts: list[str]
+    model: str | None = None
+    raw_scores: bool = False
+    return_text: bool = False
+    instruction: str | None = None
+
+
 _Schema = TypeVar("_Schema", bound=_Body)
 _Results = Callable[[ProcessedInput], dict[str, Any]]
 
 
+def as_batch(given: str | list[Any]) -> list[Any]:
+    """A list of token ids is one input."""
+    return given if isinstance(given, list) and not (given and isinstance(given[0], int)) else [given]
+
+
 def parse_embeddings(call: ApiCall) -> ParsedRequest:
     body = _parse_body(call, EmbeddingsBody)
-    several = isinstance(body.input, list) and not (body.input and isinstance(body.input[0], int))
-    source = EmbeddingInput(
-        inputs=body.input if several else [body.input],
-        params=body.params(dimensions=body.dimensions),
-        add_special_tokens=body.add_special_tokens,
-        priority=body.priority,
-    )
+    source = body.to_input("embed", dimensions=body.dimensions, prompt_name=body.prompt_name)
 
     def entry(index: int, vector: Floats) -> dict[str, Any]:
-        packed = body.encoding_format == "base64"
-        embedding = base64.b64encode(vector.astype("<f4").tobytes()).decode() if packed else vector.tolist()
-        return {"index": index, "object": "embedding", "embedding": embedding}
+        return {"index": index, "object": "embedding", "embedding": body.encoded(vector)}
 
     def results(processed: ProcessedInput) -> dict[str, Any]:
         return {"data": starmap(entry, enumerate(processed.embeddings()))}
 
     return ParsedRequest(source, _writer(call, "embd-", results))
+
+
+def parse_classify(call: ApiCall) -> ParsedRequest:
+    def entries(processed: ProcessedInput) -> Iterator[dict[str, Any]]:
+        job = processed.pooling
+        assert job
+        for index, probs in enumerate(job.outputs()):
+            label = job.config.labels[probs.argmax()]
+            yield {"index": index, "label": label, "probs": probs.tolist(), "num_classes": len(probs)}
+
+    source = _parse_body(call, ClassifyBody).to_input("classify")
+    return ParsedRequest(source, _writer(call, "classify-", lambda processed: {"data": entries(processed)}))
+
+
+def parse_pooling(call: ApiCall) -> ParsedRequest:
+    body = _parse_body(call, PoolingBody)
+
+    def entries(processed: ProcessedInput) -> Iterator[dict[str, Any]]:
+        job = processed.pooling
+        assert job
+        for index, (text, values) in enumerate(zip(job.texts, job.outputs(), strict=True)):
+            entry = {"index": index, "object": "pooling", "data": body.encoded(values)}
+            if job.config.task == "token_classify":  # vLLM has neither
+                entry["tokens"] = list(map(call.model.tokenizer.backend.id_to_token, text[0].prompt.token_ids))
+                entry["labels"] = [job.config.labels[best] for best in values.argmax(1)]
+            yield entry
+
+    source = body.to_input(body.task, dimensions=body.dimensions, prompt_name=body.prompt_name)
+    return ParsedRequest(source, _writer(call, "pool-", lambda processed: {"data": entries(processed)}))
 
 
 def parse_score(call: ApiCall) -> ParsedRequest:
@@ -126,7 +204,25 @@ def parse_score(call: ApiCall) -> ParsedRequest:
     return ParsedRequest(source, _writer(call, "score-", results))
 
 
-def parse_rerank(call: ApiCall) -> ParsedRequest:
+def _best_first(processed: ProcessedInput) -> list[tuple[int, float]]:
+    return sorted(enumerate(processed.scores()), key=lambda scored: -scored[1])
+
+
+def _parse_tei_rerank(call: ApiCall) -> ParsedRequest:
+    body = call.parse_body(TeiRerankBody)
+    params = body.truncated(PoolingParams(use_activation=not body.raw_scores, instruction=body.instruction))
+
+    def ranks(processed: ProcessedInput) -> Iterator[dict[str, Any]]:
+        for index, score in _best_first(processed):
+            yield {"index": index, **({"text": body.texts[index]} if body.return_text else {}), "score": score}
+
+    source = ScoreInput(queries=body.query, documents=body.texts, params=params)
+    return ParsedRequest(source, partial(PoolingWriter, call, ranks))
+
+
+def parse_rerank(call: ApiCall, *, also_tei: bool) -> ParsedRequest:
+    if also_tei and "texts" in call.ctx.fields and "documents" not in call.ctx.fields:
+        return _parse_tei_rerank(call)
     body = _parse_body(call, RerankBody)
     texts = [each if isinstance(each, str) else each.text for each in body.documents]
 
@@ -135,8 +231,7 @@ def parse_rerank(call: ApiCall) -> ParsedRequest:
         return {"index": index, **document, "relevance_score": score}
 
     def results(processed: ProcessedInput) -> dict[str, Any]:
-        best_first = sorted(enumerate(processed.scores()), key=lambda scored: -scored[1])
-        return {"results": starmap(entry, best_first[: body.top_n or None])}
+        return {"results": starmap(entry, _best_first(processed)[: body.top_n or None])}
 
     return ParsedRequest(body.to_input(body.query, texts), _writer(call, "rerank-", results))
 
@@ -160,6 +255,16 @@ ENDPOINTS = (
     InferenceEndpoint(
         path="/v1/embeddings", summary="Embed texts", body=EmbeddingsBody, parse=parse_embeddings, tasks=("embed",)
     ),
+    InferenceEndpoint(
+        path="/classify", summary="Classify texts", body=ClassifyBody, parse=parse_classify, tasks=("classify", "score")
+    ),
+    InferenceEndpoint(
+        path="/pooling",
+        summary="Get a pooling model's output for each text, or for each token",
+        body=PoolingBody,
+        parse=parse_pooling,
+        tasks=("token_classify", "token_embed", "classify", "embed", "score"),
+    ),
     *(
         InferenceEndpoint(
             path=path, summary="Score pairs of texts", body=ScoreBody, parse=parse_score, tasks=("score", "embed")
@@ -170,11 +275,12 @@ ENDPOINTS = (
         InferenceEndpoint(
             path=path,
             summary="Rank documents by their relevance to a query",
-            body=RerankBody,
-            parse=parse_rerank,
+            body=(RerankBody, TeiRerankBody) if also_tei else RerankBody,
+            response_types={JSON: dict | list if also_tei else dict},
+            parse=partial(parse_rerank, also_tei=also_tei),
             tasks=("score", "embed"),
             param_names={"queries": "query"},
         )
-        for path in ("/rerank", "/v1/rerank", "/v2/rerank")
+        for path, also_tei in (("/rerank", True), ("/v1/rerank", False), ("/v2/rerank", False))
     ),
 )

@@ -4,11 +4,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from octavo.protocols import anthropic, ollama, openai, responses, tgi
+from octavo.protocols import anthropic, ollama, openai, responses, tei, tgi
 from octavo.protocols.errors import ERROR_FORMATTER, HttpError
 
 # Ollama has GET / and TGI has POST /. Errors there take the later format, which the clients of both can read.
-PROTOCOLS = (openai.PROTOCOL, responses.PROTOCOL, anthropic.PROTOCOL, ollama.PROTOCOL, tgi.PROTOCOL)
+PROTOCOLS = (openai.PROTOCOL, responses.PROTOCOL, anthropic.PROTOCOL, ollama.PROTOCOL, tgi.PROTOCOL, tei.PROTOCOL)
 
 _UNSUPPORTED_ROUTES = {
     "audio": "/v1/audio/transcriptions /v1/audio/translations /v1/audio/speech /v1/realtime",

@@ -1,6 +1,6 @@
 """What the writers share: a choice's reasoning, content and tool calls, and log-probabilities."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -169,7 +169,7 @@ class PoolingWriter(ResponseWriter):
     """Embeddings and scores are never streamed. `results` makes the body once all requests have finished."""
 
     def __init__(
-        self, call: ApiCall, results: Callable[[ProcessedInput], dict[str, Any]], processed: ProcessedInput
+        self, call: ApiCall, results: Callable[[ProcessedInput], Iterable[Any]], processed: ProcessedInput
     ) -> None:
         super().__init__(call, processed)
         self._results = results

@@ -80,4 +80,4 @@ def _has_field(value: object, path: str, search_lists: bool) -> bool:
 def _logprobs_to_write(state: RequestState) -> int:
     output = len(state.logprobs) * (1 + (state.params.logprobs or 0))
     prompt = len(state.prompt_logprobs) * (1 + (state.params.prompt_logprobs or 0))
-    return output + prompt + (0 if state.vector is None else len(state.vector) // _FLOATS_PER_LOGPROB)
+    return output + prompt + (0 if state.vector is None else state.vector.size // _FLOATS_PER_LOGPROB)

@@ -22,6 +22,15 @@ def document(
         components.update(named)
         return {"content": {media: {"schema": schema} for media, schema in zip(types, schemas, strict=True)}}
 
+    def request_content(body: Any) -> dict[str, Any]:
+        if not isinstance(body, tuple):
+            return content({JSON: body})
+        return {
+            "content": {
+                JSON: {"schema": {"anyOf": [content({JSON: each})["content"][JSON]["schema"] for each in body]}}
+            }
+        }
+
     paths: dict[str, dict[str, Any]] = {}
     for endpoint in endpoints:
         error = _schema_of(error_formatters[endpoint.path](HttpError(400, "")))
@@ -33,7 +42,7 @@ def document(
             text = {"in": "path", "required": True, "schema": {"type": "string"}}
             operation["parameters"] = [{"name": name} | text for name in parameters]
         if endpoint.body:
-            operation["requestBody"] = {"required": True} | content({JSON: endpoint.body})
+            operation["requestBody"] = {"required": True} | request_content(endpoint.body)
         if needs_key(endpoint.path):
             operation["security"] = [{"key": []}]
         paths.setdefault(path, {}).update({method.lower(): operation for method in endpoint.methods})

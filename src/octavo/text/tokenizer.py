@@ -1,4 +1,4 @@
-"""A model's tokenizer, loaded from tokenizer.json.
+"""A model's tokenizer, loaded from tokenizer.json or from BERT's vocab.txt.
 
 The `tokenizers` library needs about 100 bytes of memory per character and cannot be interrupted, so long texts are
 encoded in chunks. That bounds the memory, and lets the work stop at a token limit or when the client disconnects.
@@ -18,9 +18,12 @@ import tokenizers
 from octavo.core.cancellation import check_cancelled
 from octavo.core.errors import InvalidRequestError, StartupError
 from octavo.core.platform import return_free_memory
-from octavo.loader.files import read_bytes, read_optional_json
+from octavo.loader.files import read_bytes, read_error, read_optional_json
 
-TOKENIZER_FILE = "tokenizer.json"
+TOKENIZER_FILE, VOCAB_FILE = "tokenizer.json", "vocab.txt"
+
+_WORDPIECE_CLASSES = re.compile(r"(Distil)?BertTokenizer(Fast)?")
+_WORDPIECE_TOKENS = {f"{name}_token": f"[{name.upper()}]" for name in ("unk", "sep", "cls", "pad", "mask")}
 
 _MIN_CHUNK_CHARS, _MAX_CHUNK_CHARS = 1 << 10, 1 << 16  # the search for a chunk boundary starts this far ahead
 _MAX_WORD_CHARS = 1 << 16  # and goes at most this much further
@@ -129,15 +132,21 @@ class Tokenizer:
 
     @classmethod
     def from_folder(cls, folder: Path) -> "Tokenizer":
-        path = folder / TOKENIZER_FILE
+        path = find_tokenizer_file(folder)
+        legacy = read_optional_json(folder / "special_tokens_map.json")
+        given = read_optional_json(folder / "tokenizer_config.json")
+        config = legacy | {key: value for key, value in given.items() if value is not None}
         source = read_text(path)
+        if path.name == VOCAB_FILE:
+            if not _WORDPIECE_CLASSES.fullmatch(kind := str(config.get("tokenizer_class", "BertTokenizer"))):
+                raise StartupError(f"a {kind} needs {TOKENIZER_FILE}: name a copy that has one with --tokenizer")
+            config = _WORDPIECE_TOKENS | config
         try:
-            backend = tokenizers.Tokenizer.from_str(source)
+            is_json = path.name == TOKENIZER_FILE
+            backend = tokenizers.Tokenizer.from_str(source) if is_json else _wordpiece(source, config, folder)
         except Exception as error:  # the library raises plain Exception
             raise StartupError(f"{path} is not a tokenizer ({error}): download it again") from None
-        legacy = read_optional_json(folder / "special_tokens_map.json")
-        config = read_optional_json(folder / "tokenizer_config.json")
-        return cls(backend, legacy | {key: value for key, value in config.items() if value is not None})
+        return cls(backend, config)
 
     def __len__(self) -> int:
         return int(self.backend.get_vocab_size())
@@ -170,6 +179,28 @@ class Tokenizer:
         known = {added.content for added in self.backend.get_added_tokens_decoder().values() if added.special}
         if missing := [token for token in dict.fromkeys(configured) if token and token not in known]:
             self.backend.add_special_tokens(missing)
+
+
+def find_tokenizer_file(folder: Path) -> Path:
+    for path in (folder / TOKENIZER_FILE, folder / VOCAB_FILE):
+        if path.exists():
+            return path
+    raise read_error(folder / TOKENIZER_FILE, FileNotFoundError())
+
+
+def _wordpiece(source: str, config: dict[str, Any], folder: Path) -> tokenizers.Tokenizer:
+    """BERT's tokenizer, from a token on each line."""
+    wordpiece = tokenizers.BertWordPieceTokenizer(
+        {token: id for id, token in enumerate(source.removesuffix("\n").split("\n"))},
+        **{name: _token_content(config[name]) for name in _WORDPIECE_TOKENS},
+        handle_chinese_chars=config.get("tokenize_chinese_chars", True),
+        strip_accents=config.get("strip_accents"),
+        lowercase=config.get("do_lower_case", True),
+    )
+    added = {id: token for token, id in read_optional_json(folder / "added_tokens.json").items()}
+    added |= {int(id): token["content"] for id, token in config.get("added_tokens_decoder", {}).items()}
+    wordpiece.add_tokens([added[id] for id in sorted(added) if wordpiece.token_to_id(added[id]) is None])
+    return tokenizers.Tokenizer.from_str(wordpiece.to_str())
 
 
 def _token_content(token: Any) -> Any:

@@ -27,6 +27,7 @@ from octavo.models.program import (
     Concat,
     Embedding,
     Features,
+    LayerNorm,
     LinearAttention,
     Multiply,
     Norm,
@@ -230,7 +231,9 @@ class Lowering:
     def _norm(self, program: _native.Program, op: Norm) -> None:
         weights = np.resize(self._read(op.weight), (op.groups, op.x.width // op.groups))
         out, x, residual = self.buffers[op.out], self.buffers[op.x], self._buffer(op.residual)
-        program.norm(out, x, op.x.width, _pad(weights), self._optional(op.bias), op.eps, residual, op.groups)
+        zeros = _pad(np.zeros(op.x.width, np.float32)) if isinstance(op, LayerNorm) else None
+        bias = self.vector(op.bias) if op.bias else zeros
+        program.norm(out, x, op.x.width, _pad(weights), bias, op.eps, residual, op.groups)
 
     def _multiply(self, program: _native.Program, op: Multiply) -> None:
         operands, residual = (self.buffers[op.out], self.buffers[op.x], op.x.width), self._buffer(op.residual)

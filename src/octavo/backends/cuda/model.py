@@ -195,6 +195,8 @@ def _stages(gpu: Gpu, ops: Sequence[Op], kept: Sequence[Value], weights: CudaWei
         vectors = [rowwise.concat_table(gpu, op)] if isinstance(op, Concat) else vectors
         if isinstance(op, Attention) and op.position_bias:
             vectors[-1] = attention.bias_by_distance(op, weights.vectors[op.position_bias,])
+        if isinstance(op, LayerNorm) and not op.bias:
+            vectors[1] = torch.zeros_like(weights.vectors[op.weight,])
         stages.append(_Stage(op, matrices, vectors, fuses, fuses_in_matvec, product, last_reads))
     return stages
 
