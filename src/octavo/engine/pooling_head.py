@@ -75,5 +75,5 @@ def _logit_difference(lm_head: Tensor, tokenizer: Tokenizer, tokens: Sequence[st
     ids = [tokenizer.backend.token_to_id(token) for token in tokens]
     if not all(id is not None and id < len(lm_head.data) for id in ids):
         raise StartupError(f"the model lacks one of the tokens {list(tokens)}: correct classifier_from_token")
-    no, yes = Tensor(lm_head.data[ids], lm_head.dtype).to_float32()
+    no, yes = Tensor(lm_head.data[np.array(ids)], lm_head.dtype).to_float32()
     return _Linear((yes - no)[None], np.zeros(1, np.float32))

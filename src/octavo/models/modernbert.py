@@ -1,6 +1,6 @@
 """ModernBERT: a pre-norm encoder with RoPE, a gated MLP, and a sliding window in two layers of three."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from octavo.core.errors import StartupError
 from octavo.models.bert import ENCODER_KINDS
@@ -36,8 +36,10 @@ def _parse(hf: ConfigDict, max_model_len: int | None) -> ModernBertConfig:
         raise StartupError(f"the classifier_activation {activation!r} is not supported; choose a model with gelu")
     hf |= {"sliding_window": hf.get_int("local_attention", 128) // 2 + 1}  # half of it lies on each side
     config = parse_config(hf, max_model_len, rope_theta=160_000, is_sliding=_is_sliding, causal=False)
-    biases = {key: hf.get_bool(key) for key in ("norm_bias", "classifier_bias")}
-    return ModernBertConfig(**vars(config) | biases | {"bidirectional": True})
+    config = replace(config, bidirectional=True)
+    return ModernBertConfig(
+        **vars(config), norm_bias=hf.get_bool("norm_bias"), classifier_bias=hf.get_bool("classifier_bias")
+    )
 
 
 def _mapper(config: ModernBertConfig) -> WeightsMapper:
