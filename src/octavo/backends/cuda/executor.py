@@ -63,8 +63,8 @@ class CudaModelRunner:
         tables = BlockTables(limits.sequences, context, model.planner.block_size, model.planner.groups)
         program, sizes = model.program, (limits.rows, limits.logit_rows)
         self.input_buffers = InputBuffers(model.gpu, model.planner, *sizes, tables, program.feature_width, model.dtype)
-        logits = program.outputs.get("logits")
-        self.sampler = CudaSampler(model.gpu, logits.width if logits else 1, limits.logit_rows)
+        samples = program.tail and not program.pooling
+        self.sampler = CudaSampler(model.gpu, program.output.width if samples else 1, limits.logit_rows)
         self.graphs = CudaGraphs(model.gpu)
         self.slots = LoRASlots(model.adapters.slots, model.adapters.load) if model.adapters else None
 
@@ -95,6 +95,8 @@ class CudaModelRunner:
         """Empties the step, so that its tensors are freed now, however long the caller keeps it."""
         gpu, rows = self.model.gpu, len(metadata.temperature)
         logits, hidden = step.outputs.pop("logits", None), step.outputs.pop("hidden_states", None)
+        if self.limits.pooling and logits is not None:  # a classifier's
+            logits, hidden = None, logits
         vectors = None if hidden is None else gpu.download_floats(hidden)
         aux = gpu.download_floats(self.model.aux_hidden_states[: step.aux_rows]) if step.aux_rows else None
         if logits is None:

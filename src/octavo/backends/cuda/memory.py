@@ -94,7 +94,7 @@ def memory_requirements_on(
     row_width += program.feature_width + (aux.width if (aux := program.outputs.get("aux_hidden_states")) else 0)
     tail_operands = limits.logit_rows * sum(value.width for value in program.tail_operands)
     activations = (limits.rows * row_width + tail_operands) * numerics.itemsize
-    logits = limits.logit_rows * program.output.width * 4 * (_LOGIT_COPIES if "logits" in program.outputs else 1)
+    logits = limits.logit_rows * program.output.width * 4 * (1 if program.pooling else _LOGIT_COPIES)
     rope_tables = context * 2 * 4 * sum(map(rope_table_width, {op.rope for op in program.attentions}))
     attention_width = max((op.out.width for op in program.attentions), default=0)
     partials = max(max_cascade_rows(limits), _MIN_PARTIAL_ROWS) * attention_width * 4 * _PARTIALS_PER_ROW

@@ -308,7 +308,7 @@ class CudaModel:
             deferred = stage.fuses and not single_row
             match op:
                 case Norm():
-                    out, norm = values[op.x], NormWeights(vectors[0], op.eps, vectors[1], isinstance(op, LayerNorm))
+                    out, norm = values[op.x], NormWeights(vectors[0], op.eps, vectors[1])
                     if stage.fuses_in_matvec if single_row else stage.fuses and not self.adapters:
                         norms[op.out] = norm
                     else:

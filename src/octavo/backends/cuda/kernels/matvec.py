@@ -27,8 +27,7 @@ from octavo.models.program import Activation
 class NormWeights(NamedTuple):
     weight: torch.Tensor
     epsilon: float
-    bias: torch.Tensor | None = None  # `matvec` takes neither this nor the next
-    centered: bool = False  # a LayerNorm
+    bias: torch.Tensor | None = None  # makes it a LayerNorm, which `matvec` does not take
 
 
 class MatvecTile(NamedTuple):

@@ -60,8 +60,7 @@ def normalize(
     width = x.shape[1] // groups
     block = triton.next_power_of_2(width)
     _normalize[(len(x) * groups,)](
-        *out, x, addend, residual, *(norm or (None, 0.0, None, False)),
-        WEIGHT_RUNS=len(norm.weight) // width if norm else 1,
+        *out, x, addend, residual, *(norm or (None, 0.0, None)), WEIGHT_RUNS=len(norm.weight) // width if norm else 1,
         WIDTH=width, BLOCK=block, num_warps=min(max(block // 512, 1), 16), **gpu.launch_options,
     )  # fmt: skip
     return out
@@ -167,7 +166,7 @@ def _place_features(
 
 @triton.jit
 def _normalize(
-    out, scales, x, addend, residual, weight, epsilon, bias, CENTERED: tl.constexpr,
+    out, scales, x, addend, residual, weight, epsilon, bias,
     WEIGHT_RUNS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     launch_dependents(PDL)
@@ -181,7 +180,7 @@ def _normalize(
     if addend is not None:
         stream = (stream.to(tl.float32) + tl.load(addend + at, inside, 0).to(tl.float32)).to(stream.dtype)
     values = stream.to(tl.float32)
-    if CENTERED:
+    if bias is not None:
         values = tl.where(inside, values - tl.sum(values) / WIDTH, 0.0)
     if weight is not None:
         values = values * tl.rsqrt(tl.sum(values * values) / WIDTH + epsilon) * weights
