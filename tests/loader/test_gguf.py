@@ -10,8 +10,9 @@ from tokenizers import Tokenizer
 from octavo import LLM, SamplingParams
 from octavo.config.settings import EngineSettings
 from octavo.core.errors import StartupError
-from octavo.loader.checkpoint import is_downloaded, open_checkpoint, tokenizer_folder
+from octavo.loader.checkpoint import tokenizer_folder
 from octavo.loader.gguf_blocks import BLOCK_TYPES
+from octavo.loader.speculation import is_downloaded, open_checkpoint
 from tests.loader.editing import opened, save_tensors, tensors_of
 from tests.support import CHAT_TEMPLATE, VOCABULARY, transformers_logprobs, write_model
 

@@ -18,7 +18,8 @@ from tests.loader.editing import consolidate, edit_config, opened, shard
 
 OPEN = """
 import json, sys
-from octavo.loader.checkpoint import open_checkpoint, tokenizer_folder
+from octavo.loader import open_checkpoint
+from octavo.loader.checkpoint import tokenizer_folder
 from octavo.core.errors import StartupError
 from octavo.config.settings import EngineSettings
 try:

@@ -16,6 +16,7 @@ from octavo.core.errors import StartupError
 from octavo.loader.hub_names import HubName, choose_gguf, parse_hub_name
 from octavo.lora.request import LoRARequest
 from tests.cli.helpers import parse
+from tests.support.heads import Eagle3
 
 GREEDY = SamplingParams(temperature=0, max_tokens=8)
 
@@ -156,3 +157,14 @@ def test_serve_needs_no_model_unless_one_seems_to_be_forgotten(octavo):
             parse(line)
     octavo("pull acme/tiny")
     assert "acme/tiny would be served" in octavo("serve --dry-run --device cpu")
+
+
+def test_an_eagle3_head_is_pulled_without_a_tokenizer_and_used_from_the_cache(hub, octavo, tiny_llama):
+    Eagle3(hub.root / "acme/head", tiny_llama, eagle_aux_hidden_state_layer_ids=[0, 1])
+    line = """serve acme/tiny --dry-run --speculative-config '{"method": "eagle3", "model": "acme/head"}'"""
+    octavo("pull acme/tiny")
+    assert "Drafts come from acme/head" in octavo(line) and hub.large() == ["model.safetensors"]
+    octavo("pull acme/head")
+    assert "eagle3" in octavo("list")
+    hub.downloads.clear()
+    assert "not downloaded" not in octavo(line) and not hub.downloads

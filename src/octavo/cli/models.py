@@ -75,7 +75,7 @@ def run_remove(args: ParsedArgs) -> None:
 def run_model(args: ParsedArgs) -> None:
     from octavo.engine.model_store import pull
     from octavo.engine.startup import check_settings
-    from octavo.loader.checkpoint import is_downloaded
+    from octavo.loader.speculation import is_downloaded
 
     if "log_level" not in args.origins:  # the server's log would interrupt the conversation
         logging.getLogger("octavo").setLevel(logging.WARNING)

@@ -50,7 +50,7 @@ def run(args: ParsedArgs) -> None:
     text, calibration = default_text(), None
     if settings.method == "awq":
         calibration = read_text(settings.calibration) if settings.calibration else text[_SCORED_CHARACTERS:]
-    checkpoint = open_checkpoint(EngineSettings(model=settings.model))
+    checkpoint = open_checkpoint(EngineSettings(model=settings.model, speculation=False))
     group = quantize(checkpoint, out, settings.group_size, calibration)
     before, after = (
         sum((each / name).stat().st_size for name in shard_names(each, os.listdir(each)))

@@ -9,6 +9,10 @@ class StartupError(OctavoError, ValueError):
     """The settings or the checkpoint cannot be served."""
 
 
+class DrafterMismatchError(StartupError):
+    """The drafter in --speculative-config may suit another model, but not this one."""
+
+
 class UnsupportedArchitectureError(StartupError):
     """The model is of a family that cannot be served with any settings."""
 

@@ -154,7 +154,8 @@ def _cross_kv(checkpoint: Checkpoint, settings: EngineSettings) -> Iterable[Part
 def _drafter(checkpoint: Checkpoint, drafter: DraftModel, settings: EngineSettings) -> Part:
     context = min(drafter.context, settings.max_model_len or checkpoint.config.context)
     own = replace(_alone(settings), quantization=drafter.quantization, max_model_len=context)
-    return Part(replace(drafter.program, single_cache_group=True), drafter.weights, own, context)
+    shared = drafter.program.shared_weights if settings.world_size == 1 else frozenset()  # a rank has only a part
+    return Part(replace(drafter.program, single_cache_group=True, shared_weights=shared), drafter.weights, own, context)
 
 
 def _sized_like(part: Part, capacity: Capacity) -> Part:

@@ -1,5 +1,6 @@
 """Loads a model onto one device of this process, by itself or as the first of several ranks."""
 
+import gc
 import logging
 import time
 from dataclasses import replace
@@ -10,7 +11,7 @@ from octavo.backends.capacity import NOTHING_RESERVED, MemoryRequirements, Reser
 from octavo.backends.pipeline import max_stages
 from octavo.backends.sharding import Communicator, valid_tp_sizes
 from octavo.config.settings import EngineSettings, Quantization
-from octavo.core.errors import StartupError, install_hint, raise_startup_errors
+from octavo.core.errors import DeviceMemoryError, StartupError, install_hint, raise_startup_errors
 from octavo.core.executor import Executor
 from octavo.distributed.composite import Measure, Part, load_beside, reserved_memory
 from octavo.distributed.devices import choose_device
@@ -19,12 +20,39 @@ from octavo.distributed.ray_utils import require_ray
 from octavo.loader import Checkpoint
 from octavo.models import build_program
 from octavo.models.config import ModelConfig
+from octavo.models.draft_heads import with_aux_hidden_states
 from octavo.models.program import Program
 
 logger = logging.getLogger(__name__)
 
+_MIN_CONTEXT_BESIDE_HEAD = 32_768  # a head that nobody asked for may shorten the context, but not below this
+
 
 def open_executor(checkpoint: Checkpoint, settings: EngineSettings) -> Executor:
+    if not (checkpoint.drafter and checkpoint.drafter.optional):
+        return _load(checkpoint, settings)
+    plain = without_drafter(checkpoint, settings)
+    prepare_program(*plain)  # raises for what is not the head's fault
+    try:
+        executor = _load(checkpoint, settings)
+        wanted = min(settings.max_model_len or checkpoint.config.context, _MIN_CONTEXT_BESIDE_HEAD)
+        if executor.capacity.context >= wanted or settings.num_gpu_blocks_override:
+            return executor
+        problem = f"it leaves room for a context of only {executor.capacity.context} tokens"
+        executor.close()
+    except (StartupError, DeviceMemoryError) as error:
+        problem = str(error)
+    logger.warning("Loading again without the MTP head. With it: %s", problem)
+    gc.collect()
+    return _load(*plain)
+
+
+def without_drafter(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[Checkpoint, EngineSettings]:
+    """The settings change too, because other ranks open the checkpoint from them."""
+    return replace(checkpoint, drafter=None), replace(settings, speculative_config={"method": "suffix"})
+
+
+def _load(checkpoint: Checkpoint, settings: EngineSettings) -> Executor:
     began = time.monotonic()
     program, settings = prepare_program(checkpoint, settings)
     if settings.load_format == "dummy":
@@ -80,6 +108,8 @@ def prepare_program(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[P
     """Returns the model's program, and the settings for a backend. Raises if the model cannot be served with them."""
     program = build_program(checkpoint.config)
     raise_startup_errors(find_incompatibilities(program, checkpoint, settings))
+    if checkpoint.drafter and checkpoint.drafter.is_head:
+        program = with_aux_hidden_states(program, checkpoint.drafter.target_layers)
     return program, replace(settings, quantization=quantization_on_load(settings, checkpoint.config))
 
 
@@ -105,8 +135,6 @@ def find_incompatibilities(program: Program, checkpoint: Checkpoint, settings: E
         problems.append(f"--quantization {asked} names a checkpoint's format, but {checkpoint.name} is {fact}: {hint}")
     if settings.enable_lora and checkpoint.config.pooling:
         problems.append("--enable-lora is only for models that generate: merge the adapter into the model")
-    if checkpoint.drafter and (checkpoint.config.pooling or program.encoder_length):
-        problems.append("--speculative-config: a drafter is only for decoder models that generate text: remove it")
     if checkpoint.drafter and settings.pipeline_parallel_size > 1:
         problems.append("--speculative-config: a drafter does not work with --pipeline-parallel-size: remove one")
     if program.encoder_length and settings.world_size > 1:

@@ -14,9 +14,11 @@ from octavo.distributed.devices import choose_device
 from octavo.distributed.loading import estimate_memory
 from octavo.engine.memory_budget import DeviceMemory, format_size
 from octavo.loader import open_checkpoint
+from octavo.loader.checkpoint import has_model_files
 from octavo.loader.hub import DownloadOptions, download_any
 from octavo.loader.hub_cache import remove_model
 from octavo.loader.hub_names import HubName, parse_hub_name
+from octavo.loader.speculation import drafter_settings
 
 logger = logging.getLogger(__name__)
 
@@ -68,6 +70,8 @@ def pull(
         on_progress=on_progress,
     )
     download_any(require_hub_name(settings.model), options)
+    if (drafter := drafter_settings(settings)) and not has_model_files(drafter):
+        pull(drafter, "no", on_progress=on_progress)  # the check above has counted its memory
 
 
 def _memory_needed(settings: EngineSettings, folder: Path | None, stored_bytes: int, device: str) -> int:

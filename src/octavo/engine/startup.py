@@ -12,7 +12,13 @@ from typing import Any, NamedTuple
 from octavo.backends.capacity import MemoryRequirements, batch_limits
 from octavo.config.settings import EngineSettings
 from octavo.config.speculative import parse_speculative_config
-from octavo.core.errors import InvalidRequestError, StartupError, UnsupportedArchitectureError, raise_startup_errors
+from octavo.core.errors import (
+    DrafterMismatchError,
+    InvalidRequestError,
+    StartupError,
+    UnsupportedArchitectureError,
+    raise_startup_errors,
+)
 from octavo.core.executor import Capacity, Executor
 from octavo.core.lora import LoRAAdapter
 from octavo.distributed import open_executor
@@ -27,11 +33,12 @@ from octavo.engine.pooling_head import load_head
 from octavo.engine.sampling_params import GenerationDefaults, generation_defaults
 from octavo.kv.tiers import check_kv_cache_dir
 from octavo.loader import Checkpoint, open_checkpoint
-from octavo.loader.checkpoint import check_architecture, is_downloaded, tokenizer_folder
+from octavo.loader.checkpoint import check_architecture, tokenizer_folder
 from octavo.loader.config import read_pooler_config
 from octavo.loader.files import read_json
 from octavo.loader.hub import gguf_name, resolve_adapter
 from octavo.loader.lora import read_adapter
+from octavo.loader.speculation import is_downloaded
 from octavo.models import build_program
 from octavo.models.config import ModelConfig
 from octavo.text.chat_template import compile_template, load_chat_template, load_model_template
@@ -238,7 +245,14 @@ def preflight(settings: EngineSettings, *, download: bool = False, optional: Col
                 raise StartupError(f"a GGUF file can be checked only once it is here: `octavo pull {settings.model}`")
             report.facts.append("The weights are not downloaded yet, so they were not checked.")
             settings = replace(settings, load_format="dummy", kv_cache_dir=None)
-        checkpoint = open_checkpoint(settings)
+        try:
+            checkpoint = open_checkpoint(settings)
+        except DrafterMismatchError:
+            if "speculative_config" not in optional:
+                raise
+            report.facts.append("The drafter in --speculative-config does not suit it, so it is served without")
+            settings, report.settings = (replace(each, speculative_config=None) for each in (settings, report.settings))
+            checkpoint = open_checkpoint(settings)
         if changes := _relax_settings(report, checkpoint, optional):
             report.settings = replace(report.settings, **changes)
             checkpoint = open_checkpoint(replace(settings, **changes))
@@ -266,6 +280,8 @@ def _check_model(report: PreflightReport, checkpoint: Checkpoint, template: str 
         f"Model: {config.family}, {len(config.layers)} layers, {stored}, a context of up to {config.context} tokens, "
         f"in {checkpoint.folder}"
     )
+    if drafter := checkpoint.drafter:
+        report.facts.append(f"Drafts come from {drafter.name} ({drafter.method}){', if it fits' * drafter.optional}")
     with report.attempt():
         report.problems += find_incompatibilities(build_program(config), checkpoint, settings)
         report.adapters = make_lora_registry(checkpoint, settings)

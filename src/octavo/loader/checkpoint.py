@@ -7,12 +7,11 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
-from octavo.config.settings import EngineSettings, Quantization
-from octavo.config.speculative import SpeculativeConfig, parse_speculative_config
+from octavo.config.settings import EngineSettings
 from octavo.config.values import env_is_true
 from octavo.core.errors import StartupError, UnsupportedArchitectureError
 from octavo.loader.config import MODULES_FILE, apply_pooler_config, read_config, read_pooler_config
@@ -31,7 +30,6 @@ from octavo.models.program import MoE
 logger = logging.getLogger(__name__)
 
 _COMPARE_CHUNK_ROWS = 4096
-_MAX_VOCAB_PADDING = 512  # models with one tokenizer pad their embeddings to different sizes
 # Tensors that can be all zeros in an intact checkpoint: pruned experts, the output projections of layers that were
 # added after training, and RoBERTa's unused token type embedding.
 _MAY_BE_ZERO = re.compile(r"\.(experts|gate|o_proj|down_proj|c_proj|output\.dense|token_type_embeddings)\.|bias$")
@@ -47,6 +45,7 @@ class Checkpoint:
     shapes: Mapping[str, Shape] | None  # of the stored tensors; None with dummy weights
     check_files: Callable[[], None] = lambda: None
     drafter: DraftModel | None = None
+    stored: StoredWeights | None = None  # all tensors in the files, which may include an MTP head
 
     def require(self, expected: Mapping[str, Shape]) -> None:
         """Raise `StartupError` unless the files hold exactly these tensors and pass the integrity check."""
@@ -74,35 +73,8 @@ class Checkpoint:
         return bool(added and not self.weights.read(name, self.shapes[name]).to_float32().any())
 
 
-def open_checkpoint(settings: EngineSettings) -> Checkpoint:
-    """Find or download the model and any drafter, and read their configs and the headers of their weights."""
-    checkpoint, speculation = _open_model(settings), parse_speculative_config(settings)
-    if speculation and speculation.method == "draft_model":
-        return replace(checkpoint, drafter=_open_draft_model(checkpoint, settings, speculation))
-    return checkpoint
-
-
-def _open_draft_model(target: Checkpoint, settings: EngineSettings, speculation: SpeculativeConfig) -> DraftModel:
-    assert speculation.model
-    own = {"model": speculation.model, "revision": speculation.revision, "tokenizer": None, "hf_overrides": None}
-    draft = _open_model(replace(settings, **own, max_model_len=None, runner="auto"))  # type: ignore[arg-type]
-    config = replace(draft.config, encoder=None)
-    if config.pooling or abs(config.vocab_size - target.config.vocab_size) > _MAX_VOCAB_PADDING:
-        raise StartupError(
-            f"--speculative-config: {draft.name} cannot draft for {target.name}: choose a smaller model that generates "
-            f"text with the same tokenizer (their vocabularies have {config.vocab_size} and {target.config.vocab_size} "
-            "tokens)"
-        )
-    program = build_program(config)
-    draft.require(program.shapes | (draft.config.encoder.shapes if draft.config.encoder else {}))
-    context = min(config.context, speculation.max_model_len or config.context)
-    quantization = (
-        cast(Quantization, speculation.quantization) if speculation.quantization in ("int8", "int4") else None
-    )
-    return DraftModel("draft_model", draft.name, program, draft.weights, context, quantization)
-
-
-def _open_model(settings: EngineSettings) -> Checkpoint:
+def open_model_files(settings: EngineSettings) -> Checkpoint:
+    """Find or download one model, and read its config and the headers of its weights."""
     dummy, gguf = settings.load_format == "dummy", None
     if _is_gguf(settings.model):
         if dummy:
@@ -112,10 +84,10 @@ def _open_model(settings: EngineSettings) -> Checkpoint:
         from octavo.loader.gguf import open_gguf
 
         name = gguf_name(settings.model)
-        path = str(resolve_gguf(name, **_download_options(settings))) if name else settings.model
+        path = str(resolve_gguf(name, **download_options(settings))) if name else settings.model
         folder, gguf = open_gguf(path, tokenizer=_has_own_tokenizer(settings))
     else:
-        folder = resolve_model(settings.model, **_download_options(settings))
+        folder = resolve_model(settings.model, **download_options(settings))
     config = _read_config(folder, settings)
     if gguf:
         config = replace(config, quantization=QuantizationConfig("gguf"))
@@ -124,13 +96,13 @@ def _open_model(settings: EngineSettings) -> Checkpoint:
         generation["eos_token_id"] = list(config.eos_token_ids)
     if dummy:
         return Checkpoint(settings.model, folder, config, generation, _dummy_weights(config, settings.seed), None)
-    stored = gguf or _open_safetensors(folder, settings.model, config)
+    stored = gguf or open_safetensors(folder, settings.model, config)
     weights = MappedWeights(stored, config)
     if config.tie_word_embeddings and not _tie_lm_head(weights):
         logger.warning("config.json ties %s to the embedding, but the stored ones differ: both are used", LM_HEAD)
         config = replace(config, tie_word_embeddings=False)
-    check = partial(_check_files, stored.tensors, weights, folder)
-    return Checkpoint(settings.model, folder, config, generation, weights, weights.shapes, check)
+    check = partial(check_files, stored.tensors, weights, folder)
+    return Checkpoint(settings.model, folder, config, generation, weights, weights.shapes, check, stored=stored)
 
 
 def _dummy_weights(config: ModelConfig, seed: int) -> DummyWeights:
@@ -144,7 +116,7 @@ def _dummy_weights(config: ModelConfig, seed: int) -> DummyWeights:
     return DummyWeights(config.dtype, seed, mxfp4, spread_tokens)
 
 
-def _check_files(tensors: Mapping[str, StoredTensor], weights: MappedWeights, folder: Path) -> None:
+def check_files(tensors: Mapping[str, StoredTensor], weights: MappedWeights, folder: Path) -> None:
     name_of = {view.stored_name: name for name, view in weights.views.items()}
     used = {stored: name_of[matrix_of(stored)] for stored in tensors if matrix_of(stored) in name_of}
     nonzero = {key for key, name in used.items() if not (_MAY_BE_ZERO.search(name) or weights.views[name].add_one)}
@@ -172,7 +144,7 @@ def check_architecture(settings: EngineSettings) -> None:
         return
     try:
         read_config(
-            resolve_model(settings.model, **_download_options(settings) | {"weights": False, "tokenizer": False}),
+            resolve_model(settings.model, **download_options(settings) | {"weights": False, "tokenizer": False}),
             settings.hf_overrides,
         )
     except UnsupportedArchitectureError:
@@ -207,7 +179,7 @@ def _read_config(folder: Path, settings: EngineSettings) -> ModelConfig:
     return config
 
 
-def _open_safetensors(folder: Path, model: str, config: ModelConfig) -> StoredWeights:
+def open_safetensors(folder: Path, model: str, config: ModelConfig) -> StoredWeights:
     quantization, modules = (
         config.quantization,
         [each.folder for each in config.pooling.dense] if config.pooling else [],
@@ -216,17 +188,17 @@ def _open_safetensors(folder: Path, model: str, config: ModelConfig) -> StoredWe
     return QuantizedSafetensors(shards, quantization) if quantization else shards
 
 
-def is_downloaded(settings: EngineSettings) -> bool:
+def has_model_files(settings: EngineSettings) -> bool:
     if _is_gguf(settings.model) and not gguf_name(settings.model):
         return True
-    return not needs_download(settings.model, **_download_options(settings))
+    return not needs_download(settings.model, **download_options(settings))
 
 
 def tokenizer_folder(checkpoint: Checkpoint, settings: EngineSettings) -> Path:
     if _has_own_tokenizer(settings):
         return checkpoint.folder
     own = {"weights": False, "config": False, "tokenizer": True, "revision": settings.tokenizer_revision}
-    return resolve_model(settings.tokenizer or settings.model, **_download_options(settings) | own)
+    return resolve_model(settings.tokenizer or settings.model, **download_options(settings) | own)
 
 
 def _has_own_tokenizer(settings: EngineSettings) -> bool:
@@ -234,7 +206,7 @@ def _has_own_tokenizer(settings: EngineSettings) -> bool:
     return settings.tokenizer in (None, settings.model) and same_revision
 
 
-def _download_options(settings: EngineSettings) -> dict[str, Any]:
+def download_options(settings: EngineSettings) -> dict[str, Any]:
     return {
         "weights": settings.load_format != "dummy",
         "tokenizer": _has_own_tokenizer(settings),

@@ -12,6 +12,7 @@ from octavo.loader.quantized import read_quantization
 from octavo.models import find_family
 from octavo.models.config import DenseModule, ModelConfig, PoolingConfig, PoolingTask
 from octavo.models.config_dict import ConfigDict
+from octavo.models.draft_heads import is_eagle3
 from octavo.models.program import Activation
 
 MODULES_FILE = "modules.json"
@@ -34,6 +35,11 @@ def read_config(
 ) -> ModelConfig:
     path = folder / "config.json"
     content, overrides = read_json(path), overrides or {}
+    if is_eagle3(content):
+        raise StartupError(
+            f"{folder} is an EAGLE-3 head, which only drafts for another model: serve that model, and name the head in "
+            """--speculative-config '{"method": "eagle3", "model": "HEAD"}'"""
+        )
     try:
         family = find_family(content | overrides)
         hf = family.normalize_config(content, overrides)

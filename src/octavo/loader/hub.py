@@ -7,7 +7,7 @@ import logging
 import os
 import re
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +19,12 @@ from octavo.loader.config import (
     SENTENCE_TRANSFORMERS_FILE,
     read_config,
 )
+from octavo.loader.files import read_json
 from octavo.loader.hub_names import DEFAULT_TAG, HubName, choose_gguf, find_tag, gguf_models, parse_hub_name
 from octavo.loader.hub_repository import HubRepository, open_repository
 from octavo.loader.quantized import SIDE_FILES
 from octavo.loader.safetensors import INDEX_FILE, consolidated_names, shard_names
+from octavo.models.draft_heads import is_eagle3
 
 logger = logging.getLogger(__name__)
 
@@ -170,6 +172,13 @@ def first_missing_file(snapshot: Path, options: DownloadOptions) -> str | None:
     return next((name for name in needed if name not in present), None)
 
 
+def holds_eagle3(folder: Path) -> bool:
+    try:
+        return is_eagle3(read_json(folder / "config.json"))
+    except StartupError:  # it is reported when the config is read
+        return False
+
+
 _SMALL_FILES = (
     "generation_config.json",
     "tokenizer_config.json",
@@ -232,6 +241,8 @@ def _download_model(repository: HubRepository, options: DownloadOptions) -> Path
     for name in sizes:
         if name in _SMALL_FILES or name.startswith(_TEMPLATES) or name.endswith(_MODULE_FILES):
             repository.fetch(name)
+    if options.config and holds_eagle3(folder):  # it has no tokenizer, and does not run by itself
+        options = replace(options, config=False, tokenizer=False, before_weights=None)
     if options.config:  # reject an unsupported model before its weights are downloaded
         read_config(folder, options.overrides, runner=options.runner)
     # These come last, so that a cache that has them also has the optional files above.

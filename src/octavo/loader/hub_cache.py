@@ -7,13 +7,20 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from octavo.core.errors import StartupError
-from octavo.loader.hub import ADAPTER_FILES, DownloadOptions, cached_ggufs, cached_snapshot, first_missing_file
+from octavo.loader.hub import (
+    ADAPTER_FILES,
+    DownloadOptions,
+    cached_ggufs,
+    cached_snapshot,
+    first_missing_file,
+    holds_eagle3,
+)
 from octavo.loader.hub_names import DEFAULT_TAG, HubName, find_tag, parse_hub_name
 
 
 class CachedModel(NamedTuple):
     name: HubName
-    format: Literal["safetensors", "gguf", "adapter"]
+    format: Literal["safetensors", "gguf", "adapter", "eagle3"]
     path: Path  # the snapshot's folder, or the first part of a GGUF file
     size: int
     modified: float
@@ -39,7 +46,9 @@ def _models_of(repository: str, options: DownloadOptions) -> list[CachedModel]:
     ]
     if snapshot := cached_snapshot(repository, options):
         files = [path for path in snapshot.rglob("*") if path.is_file() and path.suffix != ".gguf"]
-        if not first_missing_file(snapshot, options):
+        if not first_missing_file(snapshot, replace(options, tokenizer=False)) and holds_eagle3(snapshot):
+            models.append(CachedModel(HubName(repository), "eagle3", snapshot, *_size_and_time(files)))
+        elif not first_missing_file(snapshot, options):
             models.append(CachedModel(HubName(repository), "safetensors", snapshot, *_size_and_time(files)))
         elif all((snapshot / name).exists() for name in ADAPTER_FILES):
             models.append(CachedModel(HubName(repository), "adapter", snapshot, *_size_and_time(files)))

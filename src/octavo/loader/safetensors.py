@@ -30,7 +30,7 @@ SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 
 FLOAT_TYPES: dict[str, TensorType] = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-# All but the first three occur only in quantized checkpoints.
+# All but the first three occur only in quantized checkpoints, and in EAGLE-3's table of token ids, d2t.
 _NUMPY_TYPES = {
     "F32": "<f4",
     "F16": "<f2",
@@ -51,6 +51,7 @@ _IGNORED_BUFFERS = (
     ".attn.bias",
     ".attn.masked_bias",
     "embeddings.position_ids",
+    "t2d",  # EAGLE-3 needs it only for training
 )
 
 
@@ -199,7 +200,7 @@ def _read_header(path: Path, packed: bool) -> dict[str, StoredTensor]:
             file.seek(8)
             header = json.loads(file.read(length))
         tensors = {
-            name: _parse_entry(path, 8 + length, name, entry, packed)
+            name: _parse_entry(path, 8 + length, name, entry, packed or name == "d2t")
             for name, entry in header.items()
             if name != "__metadata__" and not name.endswith(_IGNORED_BUFFERS)
         }

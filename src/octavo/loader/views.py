@@ -10,7 +10,7 @@ from octavo.loader.safetensors import StoredTensor
 from octavo.loader.weights import ALL_ROWS, Index, QuantFormat, QuantizedWeight, Tensor, join_rows
 from octavo.models import families
 from octavo.models.config import ModelConfig, TensorType
-from octavo.models.family import Shape, TensorView
+from octavo.models.family import Shape, TensorView, WeightsMapper
 
 _CHUNK_VALUES = 1 << 26  # of a stored matrix, at a time, when only some of its columns are needed
 
@@ -47,11 +47,11 @@ class StoredWeights(Protocol):
 class MappedWeights:
     """A `WeightSource` with the views that the family's `WeightsMapper` gives."""
 
-    def __init__(self, source: StoredWeights, config: ModelConfig) -> None:
+    def __init__(self, source: StoredWeights, config: ModelConfig, mapper: WeightsMapper | None = None) -> None:
         self.name, self.identity, self.dtype = source.name, source.identity, source.dtype
         self._source, self._stored_shapes = source, source.shapes
         self.views: dict[str, TensorView] = {}
-        mapper = families()[config.family].weights_mapper(config)
+        mapper = mapper or families()[config.family].weights_mapper(config)
         wanted = config.encoder.shapes if config.encoder else {}
         for stored, shape in self._stored_shapes.items():
             for name, view in mapper.map(stored, shape, config):

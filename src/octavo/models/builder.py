@@ -38,6 +38,10 @@ class ProgramBuilder:
         self._ops: list[Op] = []
         self._head: list[Op] | None = None
 
+    @property
+    def ops(self) -> tuple[Op, ...]:
+        return tuple(self._ops)
+
     def add(self, op: Op) -> Value:
         (self._ops if self._head is None else self._head).append(op)
         return op.out

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from octavo.models.builder import ProgramBuilder
 from octavo.models.config import MAX_HEAD_SIZE, LayerConfig, ModelConfig, parse_config, sigmoid_moe
 from octavo.models.config_dict import ConfigDict
-from octavo.models.family import Family, Part, WeightsMapper, deinterleaved, mtp_layers, split_rows
+from octavo.models.family import Family, Part, WeightsMapper, deinterleaved, extra_layer_mtp, mtp_layers, split_rows
 from octavo.models.layers import attend, embedding_table, feed_forward, linear, lm_head, rms_norm
 from octavo.models.program import AttentionHeads, Outputs, Value, Weight
 from octavo.models.rope import yarn_score_factor
@@ -100,5 +100,6 @@ FAMILIES = (
         _parse,
         defaults={"first_k_dense_replace": 3, "n_group": 8, "topk_group": 4, "routed_scaling_factor": 2.5},
         weights_mapper=_mapper,
+        mtp=extra_layer_mtp,
     ),
 )

@@ -77,6 +77,7 @@ class WeightsMapper:
 
     renames: Mapping[str, str] = field(default_factory=dict)  # applied in order
     # Searched for in the stored name.
+    only: str | None = None  # if given, all other tensors are left out
     vision: str | None = None  # the vision and audio towers, of which only the tensors of `config.encoder` are loaded
     interleaved: str | None = None  # queries and keys for a RoPE that rotates adjacent pairs
     # Searched for in the new name.
@@ -95,6 +96,8 @@ class WeightsMapper:
 
     def map(self, stored_name: str, shape: Shape, config: ModelConfig) -> Iterator[tuple[str, TensorView]]:
         """Yield the name and view of each weight in a stored tensor."""
+        if self.only and not _matches(self.only, stored_name):
+            return
         name, view = self._rename(stored_name), TensorView(stored_name, shape)
         if (
             (self.is_vision(stored_name) and not config.encoder)
@@ -141,6 +144,23 @@ def mtp_layers(config: ModelConfig) -> str:
     return rf"^model\.layers\.({count}|{count + 1}|{count + 2})\."
 
 
+@dataclass(frozen=True)
+class MTPLayout:
+    """Where a checkpoint keeps its multi-token prediction (MTP) head. Of several, the first makes all drafts."""
+
+    tensors: str  # a pattern for their stored names
+    # To the names of a model with one layer, and `enorm`, `hnorm` and `eh_proj` for what comes before that layer.
+    renames: Mapping[str, str]
+    recycles_normed: bool = True  # whether the next draft takes the final norm's result, or its input
+
+
+def extra_layer_mtp(config: ModelConfig, recycles_normed: bool = True) -> MTPLayout:
+    """DeepSeek's layout. Its copies of the embedding and the LM head are left out."""
+    layer = rf"^model\.layers\.{len(config.layers)}\."
+    renames = {rf"{layer}(?=enorm|hnorm|eh_proj)": "", rf"{layer}shared_head\.": "model.", layer: "model.layers.0."}
+    return MTPLayout(rf"{layer}(?!embed_tokens|shared_head\.head)", renames, recycles_normed)
+
+
 def _matches(pattern: str | None, name: str) -> bool:
     return bool(pattern and re.search(pattern, name))
 
@@ -179,6 +199,7 @@ class Family:
     # For images or audio: takes the parsed config, config.json and the processor's config. None if it has no tower.
     make_encoder: Callable[[Any, ConfigDict, ConfigDict], Encoder | None] | None = None
     reads_generation_config: bool = False  # `parse` also gets that file, as the section "generation_config"
+    mtp: Callable[[Any], MTPLayout] | None = None
     overflows_float16: bool = False
 
     def normalize_config(self, hf_config: dict[str, Any], overrides: dict[str, Any]) -> ConfigDict:

@@ -6,7 +6,7 @@ from octavo.models import llama
 from octavo.models.builder import ProgramBuilder
 from octavo.models.config import ModelConfig, parse_config, sigmoid_moe
 from octavo.models.config_dict import ConfigDict
-from octavo.models.family import Family, WeightsMapper, mtp_layers
+from octavo.models.family import Family, WeightsMapper, extra_layer_mtp, mtp_layers
 from octavo.models.program import Outputs
 from octavo.models.rope import with_rope_default
 
@@ -33,5 +33,6 @@ FAMILIES = (
         _parse,
         defaults={"rms_norm_eps": 1e-5, "first_k_dense_replace": 1},
         weights_mapper=lambda config: WeightsMapper(ignored=mtp_layers(config)),
+        mtp=lambda config: extra_layer_mtp(config, recycles_normed=False),
     ),
 )

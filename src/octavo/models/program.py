@@ -436,6 +436,8 @@ class Program:
     overflows_float16: bool = False
     single_cache_group: bool = False  # even sliding window layers keep all keys and values
     head: tuple[Op, ...] = ()  # a chain of ops on the pooled output. The engine runs them, and not a backend
+    # A draft head's embedding and LM head, if they are its target's. A backend may use the target's copy of them.
+    shared_weights: frozenset[Weight] = frozenset()
 
     @staticmethod
     def of(

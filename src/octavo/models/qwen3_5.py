@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from octavo.models.builder import ProgramBuilder
 from octavo.models.config import LayerConfig, ModelConfig, conv_taps, parse_config, state_heads, with_layer_types
 from octavo.models.config_dict import ConfigDict
-from octavo.models.family import LANGUAGE_MODEL, Family, Part, WeightsMapper, split_rows
+from octavo.models.family import LANGUAGE_MODEL, Family, MTPLayout, Part, WeightsMapper, split_rows
 from octavo.models.layers import (
     attend,
     causal_conv1d,
@@ -30,6 +30,15 @@ _DEFAULTS = {
     "linear_key_head_dim": 128,
     "linear_value_head_dim": 128,
 }
+_MTP = MTPLayout(
+    r"^(model\.)?mtp\.(layers\.0\.|fc\.|norm\.|pre_fc_norm)",
+    {
+        r"^(model\.)?mtp\.": "model.",
+        r"^model\.pre_fc_norm_embedding": "enorm",
+        r"^model\.pre_fc_norm_hidden": "hnorm",
+        r"^model\.fc\.": "eh_proj.",
+    },
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,6 +132,7 @@ FAMILIES = (
         _parse,
         defaults=_DEFAULTS,
         weights_mapper=_mapper,
+        mtp=lambda config: _MTP,
     ),
     Family(
         "qwen3_5_moe_text",
@@ -131,6 +141,7 @@ FAMILIES = (
         _parse,
         defaults=_MOE_DEFAULTS | {"num_experts": 256, "num_experts_per_tok": 8},
         weights_mapper=_mapper,
+        mtp=lambda config: _MTP,
     ),
     Family(
         "qwen3_next",
@@ -139,5 +150,6 @@ FAMILIES = (
         _parse,
         defaults=_MOE_DEFAULTS | {"num_experts": 512, "num_experts_per_tok": 10},
         weights_mapper=_mapper,
+        mtp=lambda config: _MTP,
     ),
 )

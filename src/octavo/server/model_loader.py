@@ -15,7 +15,7 @@ from octavo.core.executor import Capacity, DeviceInfo, DeviceUsage, Executor
 from octavo.core.platform import return_free_memory
 from octavo.distributed import open_executor
 from octavo.distributed.devices import choose_device
-from octavo.distributed.loading import estimate_memory
+from octavo.distributed.loading import estimate_memory, without_drafter
 from octavo.engine.client import AsyncEngineClient
 from octavo.engine.core import EngineCore
 from octavo.engine.input_processor import InputProcessor
@@ -50,6 +50,7 @@ from octavo.server.model_configs import ServedModelConfig
 
 _GPU_WORKSPACE_MARGIN = 1.5  # on a GPU the workspace is only an estimate until the model loads
 _OPEN_ENDED_KV_FRACTION = 1 / 8  # of the budget; the KV cache always holds one full context
+_OPTIONAL_SETTINGS = {"max_model_len", "enable_lora", "speculative_config"}  # relaxed for a model that they do not suit
 _TOKENIZER_BYTES = 64 << 20  # every model keeps its tokenizer in host memory, loaded or not
 
 
@@ -230,9 +231,13 @@ class SharedModelLoader(ModelLoader):
             return open_executor(checkpoint, self._backend_settings)
         from octavo.backends.cpu.executor import shared_thread_pools
 
+        def sliced(weights: WeightSource) -> WeightSource:
+            return cast(WeightSource, _TimeSlicedWeights(weights, time_slicer))
+
         with shared_thread_pools(self._device.cpu_thread_pools):
-            weights = cast(WeightSource, _TimeSlicedWeights(checkpoint.weights, time_slicer))
-            return open_executor(replace(checkpoint, weights=weights), self._backend_settings)
+            drafter = checkpoint.drafter and replace(checkpoint.drafter, weights=sliced(checkpoint.drafter.weights))
+            checkpoint = replace(checkpoint, weights=sliced(checkpoint.weights), drafter=drafter)
+            return open_executor(checkpoint, self._backend_settings)
 
     def _make_input_processor(self) -> None:
         self.input_processor = make_input_processor(self._assets, self._backend_settings, self.capacity)
@@ -276,7 +281,7 @@ def plan_models(configs: Sequence[ServedModelConfig], budget: int | None, *, dow
     models = []
     for config in configs:
         settings = replace(config.engine, device=device)  # type: ignore[arg-type]
-        report = preflight(settings, download=download, optional={"max_model_len", "enable_lora"} - config.overridden)
+        report = preflight(settings, download=download, optional=_OPTIONAL_SETTINGS - config.overridden)
         if report.assets:
             with report.attempt():
                 models.append(_check_model(config, report.settings, report.assets, plan.budget))
@@ -302,7 +307,7 @@ class OpenEndedPlan:
     def make_loader(self, config: ServedModelConfig) -> ModelLoader:
         """Raises `StartupError` if the model cannot be served. This blocks."""
         settings = replace(config.engine, device=self._device_name)  # type: ignore[arg-type]
-        report = preflight(settings, optional={"max_model_len", "enable_lora"})
+        report = preflight(settings, optional=_OPTIONAL_SETTINGS)
         raise_startup_errors(report.problems)
         assert report.assets
         model = _check_model(config, report.settings, report.assets, self.budget)
@@ -316,6 +321,16 @@ def _check_model(
     if config.server.lora_modules and not settings.enable_lora:
         raise StartupError("--lora-modules does nothing while its adapters are off: add --enable-lora")
     load_lora_modules(assets.adapters, config.server)
+    try:
+        return _fit_model(config, settings, assets, budget)
+    except StartupError:
+        if not (assets.checkpoint.drafter and assets.checkpoint.drafter.optional):
+            raise
+    checkpoint, settings = without_drafter(assets.checkpoint, settings)
+    return _fit_model(config, settings, assets._replace(checkpoint=checkpoint), budget)
+
+
+def _fit_model(config: ServedModelConfig, settings: EngineSettings, assets: ModelAssets, budget: int) -> _CheckedModel:
     requirements = estimate_memory(assets.checkpoint, settings, settings.device)
     if settings.device == "cuda":
         requirements = replace(requirements, workspace=int(requirements.workspace * _GPU_WORKSPACE_MARGIN))

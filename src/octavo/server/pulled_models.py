@@ -57,7 +57,7 @@ class PulledModels:
 
     def _cached(self) -> dict[tuple[HubName, Path], CachedModel]:
         models = list_models(self.engine_settings.download_dir)
-        return {(model.name, model.path): model for model in models if model.format != "adapter"}
+        return {(model.name, model.path): model for model in models if model.format in ("safetensors", "gguf")}
 
     def _check(
         self, model: CachedModel, cached: dict[tuple[HubName, Path], CachedModel]

@@ -12,10 +12,12 @@ import numpy as np
 from octavo.backends.capacity import NOTHING_RESERVED, Reserved, fit_capacity, int4_advice
 from octavo.backends.cpu import _native, numa, weight_cache
 from octavo.backends.cpu.cache_access import cache_access
+from octavo.backends.cpu.fusion import Matmul, own_ops
 from octavo.backends.cpu.lowering import CpuCollectives, CpuKVCache, Lowering
 from octavo.backends.cpu.memory import RUNTIME_BYTES, CpuLayout, instruction_set, plan_layout
-from octavo.backends.cpu.packing import LoRAPacker, pack
+from octavo.backends.cpu.packing import LoRAPacker, norm_weight_of, pack, with_other_norm
 from octavo.backends.cpu.tuning import tune, tuning_path
+from octavo.backends.cpu.weights import PackedMatmul
 from octavo.backends.lora import LoRASlots
 from octavo.backends.pipeline import stage_of_rank
 from octavo.backends.sharding import Communicator
@@ -33,7 +35,7 @@ from octavo.core.batch import (
 from octavo.core.errors import EngineError, StartupError
 from octavo.core.executor import CacheAccess, Capacity, DeviceInfo, Executor
 from octavo.loader.weights import WeightSource
-from octavo.models.program import OutputName, Program
+from octavo.models.program import OutputName, Program, Weight
 
 Machines = dict[tuple[str, int], _native.Runtime]
 
@@ -104,6 +106,9 @@ class _LoadedModel:
     kv_cache: CpuKVCache
     collectives: CpuCollectives | None
     cache_access: Callable[[], CacheAccess]
+    # What a draft head can share: the embeddings, and the LM head with the weight of the norm before it.
+    tables: dict[Weight, _native.Source]
+    lm_head: tuple[PackedMatmul, Floats] | None
 
 
 class CpuExecutor:
@@ -221,6 +226,15 @@ def load(
         sizes = capacity.block_size, capacity.blocks
         kv_cache = CpuKVCache.allocate(runtime, layout.precision.cache, *sizes, layout.kv_layout)
     lowering = Lowering(runtime, weights, layout.arena, kv_cache, layout.buffers, collectives, capacity.states)
+    last, lm_head = layout.ops[-1], None
+    if main:
+        lowering.tables.update({table: main.tables[table] for table in program.shared_weights & main.tables.keys()})
+    if isinstance(last, Matmul):
+        norm_weight = norm_weight_of(last, weights)
+        if last not in layout.arena.matmuls:
+            assert main and main.lm_head
+            layout.arena.matmuls[last] = with_other_norm(*main.lm_head, norm_weight)
+        lm_head = layout.arena.matmuls[last], norm_weight
     native = lowering.lower(layout.ops)
     if not main:
         tune(runtime, layout.arena, tuning_path(isa, threads))
@@ -231,7 +245,19 @@ def load(
     access = partial(cache_access, kv_cache, lowering.state_tensors, capacity.states, weights.identity, numerics)
     results = layout.buffers[program.output]
     outputs = {name: layout.buffers[value][:, : value.width] for name, value in program.outputs.items()}
-    loaded = _LoadedModel(runtime, native, slots, results, program.output.width, outputs, kv_cache, collectives, access)
+    loaded = _LoadedModel(
+        runtime,
+        native,
+        slots,
+        results,
+        program.output.width,
+        outputs,
+        kv_cache,
+        collectives,
+        access,
+        lowering.tables,
+        lm_head,
+    )
     return CpuExecutor(loaded, capacity, DeviceInfo("cpu", name, needs.precision, batch_invariant=True))
 
 
@@ -247,7 +273,7 @@ def _fill_arena(
     key: tuple[object, ...],
 ) -> None:
     """Read the packed weights from the weight cache, or pack them. `key` is added to the cache's own."""
-    ops, precision, arena = layout.ops, layout.precision, layout.arena
+    ops, precision, arena = own_ops(layout.ops, layout.program), layout.precision, layout.arena
     # Packing unquantized weights is as fast as reading them from the cache.
     cacheable = bool(precision.rotated or precision.quant_formats) and weights.identity is not None
     # The key includes the ops' repr, so a change to the ops leads to a new entry and never to a misread one.

@@ -120,6 +120,11 @@ def matmuls_of(ops: Iterable[FusedOp]) -> list[Matmul]:
     return [op for op in inner if isinstance(op, Matmul)]
 
 
+def own_ops(ops: Sequence[FusedOp], program: Program) -> list[FusedOp]:
+    """Without a draft head's LM head, if that is its target's."""
+    return [op for op in ops if not (isinstance(op, Matmul) and op.parts[0].weight in program.shared_weights)]
+
+
 def final_ops(ops: Sequence[FusedOp]) -> Sequence[FusedOp]:
     """The ops that produce the output, or this rank's part of it."""
     return ops[-2:] if isinstance(ops[-1], Collective) else ops[-1:]

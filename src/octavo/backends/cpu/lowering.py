@@ -39,6 +39,7 @@ from octavo.models.program import (
     Send,
     Value,
     Weight,
+    weights_of,
 )
 
 
@@ -177,6 +178,7 @@ class Lowering:
     buffers: dict[Value, Floats]
     collectives: CpuCollectives | None = None
     num_states: int = 0
+    tables: dict[Weight, _native.Source] = field(default_factory=dict)  # embeddings; `lower` copies those not given
     state_tensors: list[NDArray[np.uint8]] = field(default_factory=list)  # filled by `lower`
 
     def lower(self, ops: Sequence[FusedOp]) -> _native.Program:
@@ -221,12 +223,11 @@ class Lowering:
         return program
 
     def _embed(self, program: _native.Program, op: Embedding) -> None:
-        table, positions, token_types = (
-            source_of(self.weights, each, copy=True) if each else None
-            for each in (op.table, op.positions, op.token_types)
-        )
-        assert table
-        program.embed(self.buffers[op.out], table, op.scale, positions, token_types, op.position_offset)
+        for table in weights_of(op):
+            if table not in self.tables:
+                self.tables[table] = source_of(self.weights, table, copy=True)
+        positions, token_types = (self.tables[each] if each else None for each in (op.positions, op.token_types))
+        program.embed(self.buffers[op.out], self.tables[op.table], op.scale, positions, token_types, op.position_offset)
 
     def _norm(self, program: _native.Program, op: Norm) -> None:
         weights = np.resize(self._read(op.weight), (op.groups, op.x.width // op.groups))

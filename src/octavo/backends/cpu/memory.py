@@ -12,7 +12,7 @@ from octavo.backends.capacity import (
     stage_kv_cache_layout,
 )
 from octavo.backends.cpu import _native
-from octavo.backends.cpu.fusion import FusedOp, fuse
+from octavo.backends.cpu.fusion import FusedOp, fuse, own_ops
 from octavo.backends.cpu.lowering import assign_buffers, state_floats, tensor_block_bytes
 from octavo.backends.cpu.weights import CpuPrecision, WeightArena, choose_precision
 from octavo.backends.pipeline import split_stages
@@ -81,14 +81,15 @@ def plan_layout(
     else:
         stages = split_stages(program, settings.pipeline_parallel_size)
         ops, kv_layouts = fuse(stages[stage]), [stage_kv_cache_layout(each, program, context) for each in stages]
-    arena = WeightArena(runtime, ops, precision)
+    arena = WeightArena(runtime, own_ops(ops, program), precision)
     # Batches beyond a few hundred tokens do not raise throughput, unless there are many threads.
     rows = min(max(512, 64 * (settings.threads or platform.usable_cores())), 2048)
     limits = batch_limits(
         settings, model_context, sequences=256, rows=rows, pooling=program.pooling, min_chunk=program.min_chunk
     )
     buffers = assign_buffers(ops, limits.rows, limits.logit_rows)
-    embedding_size = sum(math.prod(op.table.shape) for op in ops if isinstance(op, Embedding))
+    tables = {op.table for op in ops if isinstance(op, Embedding)} - program.shared_weights
+    embedding_size = sum(math.prod(table.shape) for table in tables)
     requirements = MemoryRequirements(
         precision=precision.description,
         weights=arena.memory.nbytes + embedding_size * (4 if weights.dtype == "float32" else 2),

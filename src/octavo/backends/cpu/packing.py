@@ -7,6 +7,7 @@ Pipeline stages pass those activations on, so they pack the same bytes as one st
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -23,7 +24,7 @@ from octavo.backends.cpu.lowering import (
     assign_buffers,
     source_of,
 )
-from octavo.backends.cpu.weights import ROTATED, CpuPrecision, WeightArena, choose_precision, padded
+from octavo.backends.cpu.weights import ROTATED, CpuPrecision, PackedMatmul, WeightArena, choose_precision, padded
 from octavo.backends.lora import RANK_MULTIPLE
 from octavo.config.settings import EngineSettings
 from octavo.core import platform
@@ -69,6 +70,8 @@ class LayerwiseRunner:
 
     def run(self, op: FusedOp, arena: WeightArena) -> None:
         lowering = Lowering(self._runtime, self._weights, arena, self._kv_cache, self.buffers, self._collectives)
+        if isinstance(op, Embedding):  # it runs once, so it needs no copy
+            lowering.tables[op.table] = source_of(self._weights, op.table)
         lowering.lower([op]).run(*self._batch, **self._features)
 
 
@@ -132,8 +135,7 @@ def pack_matmul(
     calibrator: _Calibrator | None,
 ) -> None:
     packed, width = arena.matmuls[op], op.inputs
-    norm_weight = weights.read(op.norm.weight.name, (width,)).to_float32() if op.norm else np.ones(width, np.float32)
-    smoothing = np.ones(padded(width), np.float32)
+    norm_weight, smoothing = norm_weight_of(op, weights), np.ones(padded(width), np.float32)
     if calibrator:
         # Random signs keep the rotation from concentrating a common offset into one column.
         signs = np.random.default_rng(width).choice((-1, 1), width)
@@ -146,6 +148,19 @@ def pack_matmul(
         if bias is not None:
             for to, stored in zip(np.split(bias, len(part.biases)), part.biases, strict=True):
                 to[: stored.shape[0]] = weights.read(stored.name, stored.shape).to_float32()
+
+
+def norm_weight_of(op: Matmul, weights: WeightSource) -> Floats:
+    if not op.norm:
+        return np.ones(op.inputs, np.float32)
+    return weights.read(op.norm.weight.name, (op.inputs,)).to_float32()
+
+
+def with_other_norm(packed: PackedMatmul, old_weight: Floats, new_weight: Floats) -> PackedMatmul:
+    """The same matrices after another norm. A column that the old norm zeroes stays zero, as its smoothing is lost."""
+    multipliers = np.zeros_like(packed.multipliers)
+    np.divide(new_weight, old_weight, out=multipliers[: len(new_weight)], where=old_weight != 0)
+    return replace(packed, multipliers=multipliers * packed.multipliers)
 
 
 def trace(program: Program, weights: WeightSource, sequences: Ints) -> Iterator[tuple[Value, Floats]]:

@@ -34,7 +34,9 @@ _SHARED_SETTINGS = (
 
 def fingerprint(program: Program, checkpoint: Checkpoint, settings: EngineSettings) -> dict[str, str]:
     """What must be the same on all ranks. Hosts are started by hand, so one may have other flags or other files."""
-    model = hashlib.sha256(repr((program.weights, program.pooling, checkpoint.config.context)).encode())
+    model = hashlib.sha256(
+        repr((program.weights, program.pooling, len(program.body), checkpoint.config.context)).encode()
+    )
     for weight in [weight for weight in program.weights if len(weight.shape) == 1][-4:]:  # tells fine-tunes apart
         model.update(checkpoint.weights.read(weight.name, weight.shape).data.tobytes())
     flags = {flag_of(name): str(getattr(settings, name)) for name in _SHARED_SETTINGS}
