@@ -86,7 +86,7 @@ def test_the_language_model_of_a_multimodal_checkpoint_matches_transformers(tmp_
         network.save_pretrained(folder := tmp_path / str(original), save_original_format=original)
         with caplog.at_level("INFO", "octavo"):
             np.testing.assert_allclose(logprobs(folder), logprobs_of(network), atol=1e-3)
-    assert "vision tensors" in caplog.text
+    assert "is served without images" in caplog.text
 
 
 @pytest.mark.parametrize(

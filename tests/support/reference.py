@@ -15,6 +15,7 @@ from octavo.models import build_program
 from octavo.models.program import (
     Attention,
     BatchedLinear,
+    Clamp,
     Concat,
     Embedding,
     Features,
@@ -165,6 +166,8 @@ class ReferenceExecutor:
             case Multiply():
                 factor = values.get(op.factor, self._weights.get(op.factor, op.factor))
                 return values[op.x] * factor + values.get(op.residual, 0)
+            case Clamp():
+                return _activate(op.activation, values[op.x].clip(self._weights[op.low], self._weights[op.high]))
             case Concat():
                 return np.hstack([values[part][:, columns] for part, columns in zip(op.parts, op.columns, strict=True)])
             case BatchedLinear():

@@ -1,10 +1,12 @@
 """Tiny vision-language models with random weights, a tokenizer, a chat template and a processor's config."""
 
 import json
+import re
+from copy import deepcopy
 
 import numpy as np
 
-from tests.support.tiny import CONTEXT, EOS_ID, VOCABULARY, randomize, write_tokenizer
+from tests.support.tiny import CONTEXT, EOS_ID, RECENT_MODELS, VOCABULARY, randomize, write_tokenizer
 
 _TEXT = {
     "hidden_size": 128,
@@ -50,6 +52,57 @@ def write_smolvlm(folder, family="idefics3", dtype="bfloat16"):
     return _write_weights(folder, family, dtype, text_config=text, vision_config=vision, image_token_id=ids["<image>"])
 
 
+def write_qwen(folder, family="qwen3_vl", dtype="bfloat16"):
+    """Qwen3-VL or Qwen3.5, dense or MoE. An image becomes 4 to 60 tokens of 16 x 16 pixels."""
+    names = {"image": "image_pad", "video": "video_pad", "vision_start": "vision_start", "vision_end": "vision_end"}
+    tokens = {f"{key}_token_id": f"<|{name}|>" for key, name in names.items()}
+    ids = _write_tokenizer(folder, list(tokens.values()), "<|vision_start|><|image_pad|><|vision_end|>")
+    size = {"shortest_edge": 4 * 256, "longest_edge": 60 * 256}
+    _write_processor(folder, "Qwen3VL", "Qwen2VL", {"size": size, "patch_size": 8, "image_std": [0.5, 0.4, 0.3]})
+    vision = {"depth": 3, "hidden_size": 48, "intermediate_size": 80, "num_heads": 2, "patch_size": 8}
+    vision |= {"out_hidden_size": _TEXT["hidden_size"], "num_position_embeddings": 49}
+    if family.startswith("qwen3_vl"):
+        vision["deepstack_visual_indexes"] = [0, 2]
+        text = {"num_hidden_layers": 3, "rope_parameters": {"rope_theta": 100.0, "mrope_section": [18, 8, 6]}}
+        text |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 96} if "moe" in family else {}
+    else:
+        text = RECENT_MODELS["qwen3.5-moe" if "moe" in family else "qwen3.5"][1]
+        text = text | {"rope_parameters": {"rope_theta": 100.0, "mrope_section": [4, 2, 2]}}
+    special = {key: ids[token] for key, token in tokens.items()}
+    return _write_weights(folder, family, dtype, text_config=_TEXT | text, vision_config=vision, **special)
+
+
+def write_gemma3(folder, dtype="bfloat16"):
+    """An image becomes 16 tokens, which is more than the sliding window."""
+    named = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
+    ids = _write_tokenizer(folder, list(named.values()), "<start_of_image>", extra_special_tokens=named)
+    _write_processor(folder, "Gemma3", "Gemma3", {"size": {"height": 58, "width": 58}}, image_seq_length=16)
+    text = _TEXT | {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]}
+    vision = _SIGLIP | {"image_size": 58, "patch_size": 7, "vision_use_head": False}
+    special = {f"{key}_index": ids[token] for key, token in named.items()}
+    return _write_weights(
+        folder, "gemma3", dtype, text_config=text, vision_config=vision, mm_tokens_per_image=16, **special
+    )
+
+
+def write_gemma4(folder, large=False, dtype="bfloat16"):
+    """An image becomes up to 70 tokens.
+
+    Like the published ones, the small model has per-layer embeddings and clamps, and the large one has experts,
+    standardizes and attends both ways.
+    """
+    named = {"boi_token": "<|image>", "eoi_token": "<image|>", "image_token": "<|image|>"}
+    named |= {"boa_token": "<|audio>", "eoa_token": "<audio|>", "audio_token": "<|audio|>"}
+    ids = _write_tokenizer(folder, list(named.values()), "<|image|>", extra_special_tokens=named)
+    _write_processor(folder, "Gemma4", "Gemma4", {"patch_size": 4, "max_soft_tokens": 70})
+    text = _TEXT | RECENT_MODELS["gemma4-moe" if large else "gemma4-per-layer"][1]
+    text |= {"use_bidirectional_attention": "vision"} if large else {"vocab_size_per_layer_input": _TEXT["vocab_size"]}
+    vision = _SIGLIP | {"num_key_value_heads": 1, "head_dim": 16, "patch_size": 4, "position_embedding_size": 512}
+    vision |= {"standardize": large, "use_clipped_linears": not large}
+    special = {f"{key}_id": ids[named[key]] for key in ("boi_token", "eoi_token", "image_token")}
+    return _write_weights(folder, "gemma4", dtype, text_config=text, vision_config=vision, **special)
+
+
 def _write_tokenizer(folder, tokens, marker, **named):
     """Returns the ids of the added tokens."""
     from transformers import PreTrainedTokenizerFast
@@ -72,9 +125,15 @@ def _write_weights(folder, family, dtype, **config):
     import torch
     from transformers import AutoConfig, AutoModelForImageTextToText
 
-    model = randomize(AutoModelForImageTextToText.from_config(AutoConfig.for_model(family, **config)))
+    model = randomize(AutoModelForImageTextToText.from_config(AutoConfig.for_model(family, **deepcopy(config))))
+    generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
-        for parameter in model.parameters():
+        for name, buffer in model.named_buffers():
+            if name.endswith(("put_max", "put_min", "std_scale")):
+                buffer.uniform_(1, 2.5, generator=generator).mul_(-1 if name.endswith("min") else 1)
+        for name, parameter in model.named_parameters():
+            if family != "gemma4" and re.search(r"vis.*norm\w*\.weight", name):  # these do not add one
+                parameter.normal_(1, 0.2, generator=generator)
             if parameter.ndim > 3:  # a convolution
                 parameter.mul_((parameter.shape[-1] / parameter[0].numel()) ** 0.5)
     model.to(getattr(torch, dtype)).save_pretrained(folder)

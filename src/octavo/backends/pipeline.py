@@ -12,6 +12,7 @@ from itertools import accumulate, pairwise
 from octavo.models.program import (
     Attention,
     Embedding,
+    Features,
     Norm,
     Op,
     Outputs,
@@ -63,7 +64,7 @@ def _possible_cuts(program: Program) -> _Cuts:
         live = [each for each in (*live, op) if last_reader.get(each.out, 0) > index]
         if isinstance(op, Attention):  # layers that share keys and values stay together
             kv_read_until = max(kv_read_until, last_kv_reader[op.layer])
-        computed = [each for each in live if not isinstance(each, Embedding)]
+        computed = [each for each in live if not _embeds(each)]
         # A norm that is parted from its matmuls could not be fused, and would round differently.
         if (
             len(computed) == 1
@@ -72,6 +73,10 @@ def _possible_cuts(program: Program) -> _Cuts:
         ):
             cuts[index + 1] = tuple(each.out for each in live)
     return cuts
+
+
+def _embeds(op: Op) -> bool:
+    return isinstance(op, Embedding) or (isinstance(op, Features) and not op.adds)
 
 
 def _by_layer(program: Program, cuts: _Cuts) -> list[list[int]]:

@@ -285,7 +285,9 @@ def read_model_spec(settings: EngineSettings) -> ModelSpec:
         token=settings.hf_token,
         overrides=settings.hf_overrides,
     )
-    config = read_config(folder, settings.hf_overrides, settings.max_model_len, settings.runner)
+    config = read_config(
+        folder, settings.hf_overrides, settings.max_model_len, settings.runner, settings.mm_processor_kwargs
+    )
     if (settings.max_model_len or 0) > config.context:
         raise StartupError(
             f"--max-model-len is {settings.max_model_len}, but {settings.model} supports at most {config.context} "

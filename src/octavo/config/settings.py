@@ -127,6 +127,9 @@ class EngineSettings:
     download_dir: str | None = setting(None, "the folder for downloads (default: the Hugging Face cache)")
     hf_token: str | None = setting(None, "a token for private and gated models (default: $HF_TOKEN)", secret=True)
     hf_overrides: dict[str, Any] | None = setting(None, "JSON merged over the model's config.json")
+    mm_processor_kwargs: dict[str, Any] | None = setting(
+        None, 'JSON merged over the image processor\'s config, as in {"max_pixels": 1000000}'
+    )
     runner: Literal["auto", "generate", "pooling"] = setting(
         "auto", "pooling serves embeddings, even from a generative model"
     )

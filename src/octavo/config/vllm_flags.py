@@ -87,7 +87,7 @@ NO_OP_GROUPS = (
         "only the files that are needed are read",
     ),
     _ignored(
-        "limit_mm_per_prompt mm_processor_kwargs mm_processor_cache_gb disable_mm_preprocessor_cache? "
+        "limit_mm_per_prompt mm_processor_cache_gb disable_mm_preprocessor_cache? "
         "allowed_local_media_path allowed_media_domains* language_model_only? mm_encoder_tp_mode "
         "mm_processor_cache_type mm_shm_cache_max_object_size_mb media_io_kwargs video_pruning_rate skip_mm_profiling? "
         "mm_encoder_attn_backend disable_chunked_mm_input? interleave_mm_strings?",

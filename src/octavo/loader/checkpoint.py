@@ -22,8 +22,9 @@ from octavo.loader.quantized import QuantizedSafetensors, matrix_of
 from octavo.loader.safetensors import SafetensorsWeights, StoredTensor, VocabPadding, check_integrity
 from octavo.loader.views import MappedWeights, StoredWeights
 from octavo.loader.weights import MXFP4, DummyWeights, WeightSource
-from octavo.models import build_program
+from octavo.models import build_program, families
 from octavo.models.config import ModelConfig, QuantizationConfig
+from octavo.models.encoder import ImageEncoder
 from octavo.models.family import EMBEDDING, LM_HEAD, Shape
 from octavo.models.program import MoE
 
@@ -31,8 +32,11 @@ logger = logging.getLogger(__name__)
 
 _COMPARE_CHUNK_ROWS = 4096
 # Tensors that can be all zeros in an intact checkpoint: pruned experts, the output projections of layers that were
-# added after training, and RoBERTa's unused token type embedding.
-_MAY_BE_ZERO = re.compile(r"\.(experts|gate|o_proj|down_proj|c_proj|output\.dense|token_type_embeddings)\.|bias$")
+# added after training, and RoBERTa's unused token type embedding. In Gemma's towers: bounds and a new projection.
+_MAY_BE_ZERO = re.compile(
+    r"\.(experts|gate|o_proj|down_proj|c_proj|output\.dense|token_type_embeddings)\.|bias$"
+    r"|put_(min|max)$|mm_input_projection"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,18 +95,43 @@ def open_model_files(settings: EngineSettings) -> Checkpoint:
     config = _read_config(folder, settings)
     if gguf:
         config = replace(config, quantization=QuantizationConfig("gguf"))
+        if families()[config.family].make_encoder and not config.pooling:
+            logger.info(
+                "%s is served without images, because a GGUF file holds only the language model", settings.model
+            )
     generation = read_optional_json(folder / "generation_config.json")
     if generation.get("eos_token_id") is None and config.eos_token_ids:
         generation["eos_token_id"] = list(config.eos_token_ids)
     if dummy:
+        _log_text_only(settings.model, config, 0)
         return Checkpoint(settings.model, folder, config, generation, _dummy_weights(config, settings.seed), None)
     stored = gguf or open_safetensors(folder, settings.model, config)
     weights = MappedWeights(stored, config)
+    if problem := _vision_problem(config, weights):
+        config = replace(config, encoder=None, text_only_reason=problem)
+        weights = MappedWeights(stored, config)
+    _log_text_only(settings.model, config, weights.skipped_vision)
     if config.tie_word_embeddings and not _tie_lm_head(weights):
         logger.warning("config.json ties %s to the embedding, but the stored ones differ: both are used", LM_HEAD)
         config = replace(config, tie_word_embeddings=False)
     check = partial(check_files, stored.tensors, weights, folder)
     return Checkpoint(settings.model, folder, config, generation, weights, weights.shapes, check, stored=stored)
+
+
+def _vision_problem(config: ModelConfig, weights: MappedWeights) -> str | None:
+    """Exports for text often keep `vision_config`, and quantizers may store the tower in their own way."""
+    if not isinstance(config.encoder, ImageEncoder):
+        return None
+    stored = weights.shapes
+    wrong = [name for name, shape in config.encoder.shapes.items() if stored.get(name) != shape]
+    return f"it lacks {_list_names(wrong)} in the shape that config.json implies" if wrong else None
+
+
+def _log_text_only(name: str, config: ModelConfig, skipped: int) -> None:
+    if config.text_only_reason:
+        logger.warning("%s is served without images, because %s", name, config.text_only_reason)
+    elif skipped:
+        logger.info("%s is served without images, so its %d vision tensors are skipped", name, skipped)
 
 
 def _dummy_weights(config: ModelConfig, seed: int) -> DummyWeights:
@@ -159,7 +188,9 @@ def _is_gguf(model: str) -> bool:
 
 
 def _read_config(folder: Path, settings: EngineSettings) -> ModelConfig:
-    config = read_config(folder, settings.hf_overrides, settings.max_model_len, settings.runner)
+    config = read_config(
+        folder, settings.hf_overrides, settings.max_model_len, settings.runner, settings.mm_processor_kwargs
+    )
     pooler = read_pooler_config(settings)
     config = apply_pooler_config(config, pooler)
     # Transformers' AutoModel downloads a model without modules.json, and many encoders need mean pooling.

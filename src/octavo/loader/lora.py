@@ -1,6 +1,7 @@
 """Reads a LoRA adapter from a folder that PEFT saved, and checks it against the model."""
 
 import hashlib
+import logging
 import math
 import os
 import re
@@ -18,6 +19,8 @@ from octavo.models import families
 from octavo.models.config import ModelConfig
 from octavo.models.config_dict import ConfigDict
 from octavo.models.family import EMBEDDING, LM_HEAD, Shape, WeightsMapper
+
+logger = logging.getLogger(__name__)
 
 CONFIG_FILE = "adapter_config.json"
 
@@ -60,6 +63,8 @@ def read_adapter(
         _check_options(peft, mapper)
         shards = SafetensorsWeights(folder, name)
         used = {key: stored for key, stored in shards.tensors.items() if not mapper.is_vision(_strip_prefix(key))}
+        if config.encoder and (skipped := len(shards.tensors) - len(used)):
+            logger.warning("The adapter %r has %d tensors for the vision tower, which are not applied", name, skipped)
         # lora_B starts as zeros, and stays so in a module that got no gradient. lora_A starts random.
         check_integrity(used, {key for key in used if ".lora_A." in key})
         matrices = _read_matrices(

@@ -65,7 +65,9 @@ def drafter_settings(settings: EngineSettings) -> EngineSettings | None:
         return None
     # It takes the target's token ids, so its own tokenizer is not needed.
     own = replace(settings, model=speculation.model, revision=speculation.revision, tokenizer=settings.model)
-    return replace(own, hf_overrides=None, max_model_len=None, runner="auto", speculative_config=None)
+    return replace(
+        own, hf_overrides=None, mm_processor_kwargs=None, max_model_len=None, runner="auto", speculative_config=None
+    )
 
 
 def is_downloaded(settings: EngineSettings) -> bool:

@@ -52,6 +52,7 @@ class MappedWeights:
         self._source, self._stored_shapes = source, source.shapes
         self.views: dict[str, TensorView] = {}
         mapper = mapper or families()[config.family].weights_mapper(config)
+        self.skipped_vision = 0 if config.encoder else sum(map(mapper.is_vision, self._stored_shapes))
         wanted = config.encoder.shapes if config.encoder else {}
         for stored, shape in self._stored_shapes.items():
             for name, view in mapper.map(stored, shape, config):

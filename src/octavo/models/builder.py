@@ -10,6 +10,7 @@ from octavo.models.program import (
     AttentionHeads,
     BatchedLinear,
     CausalConv1d,
+    Clamp,
     Concat,
     Embedding,
     Features,
@@ -65,6 +66,9 @@ class ProgramBuilder:
 
     def multiply(self, x: Value, factor: Value | Weight | float, residual: Value | None = None) -> Value:
         return self.add(Multiply(Value(x.width), x, factor, residual))
+
+    def clamp(self, x: Value, low: Weight, high: Weight, **options: Any) -> Value:
+        return self.add(Clamp(Value(x.width), x, low, high, **options))
 
     def concat(self, *values: Value, heads: int = 1) -> Value:
         """Join the values head by head."""

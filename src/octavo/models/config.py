@@ -144,6 +144,7 @@ class ModelConfig:
     quantization: QuantizationConfig | None = None
     pooling: PoolingConfig | None = None  # None if the model generates text
     encoder: Encoder | None = None  # None if it takes only text, or is served so
+    text_only_reason: str | None = None  # why a model that was made for images is served without them
 
 
 def upper_layers_slide(hf: ConfigDict, layer: int) -> bool:

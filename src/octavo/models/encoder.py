@@ -5,16 +5,28 @@ No op changes the number of rows. So an encoder is several programs, and numpy p
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from octavo.core.batch import Floats, Ints
+from octavo.models.config_dict import ConfigDict
 from octavo.models.program import Program, Weight
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+
+
+class ProcessorConfig(ConfigDict):
+    """The keys in the processor's files, with --mm-processor-kwargs laid over them."""
+
+    def __init__(self, stored: dict[str, Any], overrides: dict[str, Any]) -> None:
+        self.overrides = ConfigDict(overrides)
+        nested = {
+            key: stored[key] | own for key, own in overrides.items() if type(own) is type(stored.get(key)) is dict
+        }
+        super().__init__(stored | self.overrides.content | nested)
 
 
 class Stage(NamedTuple):
@@ -36,6 +48,11 @@ class Encoder(ABC):
     arrays: tuple[Weight, ...] = ()  # the weights that `encode` reads itself, such as a position embedding
     # Only for an encoder-decoder model: stores the keys and values for cross-attention, from the encoder's output.
     cross_kv: Program | None = None
+    options: ClassVar[tuple[str, ...]] = ()  # the keys that --mm-processor-kwargs may set
+    # What it changes in the decoder.
+    rope_axes: tuple[int, ...] = ()  # as in `RotaryEmbedding`
+    bidirectional_tokens: int = 0  # as in `Attention`
+    deepstack_layers: int = 0  # after each of the first so many layers, further columns of its output are added
 
     @abstractmethod
     def encode(self, data: NDArray[Any], arrays: Mapping[Weight, Floats]) -> Encoding:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from octavo.models.builder import ProgramBuilder
 from octavo.models.config import ModelConfig, parse_config
 from octavo.models.config_dict import ConfigDict
-from octavo.models.encoder import Encoder
+from octavo.models.encoder import Encoder, ProcessorConfig
 from octavo.models.program import Outputs
 from octavo.models.rope import apply_overrides
 
@@ -84,6 +84,8 @@ class WeightsMapper:
     ignored: str | None = None
     flattened: str | None = None  # a convolution's weight, which is read as [outputs, all other axes]
     transposed: str | None = None  # stored as [inputs, outputs]
+    transposed_to: Mapping[str, Shape] = field(default_factory=dict)  # stored either way round; the shape to have
+    row_orders: Mapping[str, Sequence[int]] = field(default_factory=dict)  # the stored row to read for each row
     zero_centered: str | None = None  # norm weights that are stored minus one
     skipped_rows: Mapping[str, int] = field(default_factory=dict)  # leading rows that the model never uses
     splits: Mapping[str, Mapping[str, Part]] = field(default_factory=dict)  # each part's name replaces the match
@@ -107,9 +109,14 @@ class WeightsMapper:
             return
         if config.pooling and name.startswith(("layers.", "embed_tokens.", "norm.")):  # saved without an LM head
             name = f"model.{name}"
+        for pattern, order in self.row_orders.items():
+            if _matches(pattern, name) and shape[:1] == (len(order),):
+                view = view.take(Part(order))
         skipped = next((rows for pattern, rows in self.skipped_rows.items() if _matches(pattern, name)), 0)
         if skipped and shape:
             yield name, view.take(Part(range(skipped, shape[0])))
+        elif self.is_vision(stored_name) and not shape:  # ops take a number as a vector
+            yield name, replace(view, shape=(1,))
         elif _matches(self.flattened, name) and len(shape) > 2:
             yield name, replace(view, shape=(shape[0], math.prod(shape[1:])), flattened=True)
         elif _matches(self.zero_centered, name):
@@ -117,8 +124,9 @@ class WeightsMapper:
         elif _matches(self.interleaved, stored_name) and shape:
             yield name, view.take(Part(deinterleaved(range(shape[0]), config.heads.size)))
         else:
+            wanted = next((own for pattern, own in self.transposed_to.items() if _matches(pattern, name)), None)
             for own_name, own in _unstack(name, view):
-                if _matches(self.transposed, name):
+                if _matches(self.transposed, name) or (wanted and own.shape != wanted):
                     own = replace(own, shape=own.shape[::-1], transposed=True)
                 yield from self._split(own_name, own, config)
 
@@ -196,8 +204,8 @@ class Family:
     defaults: Mapping[str, Any] = field(default_factory=dict)  # Transformers' values for keys that a config omits
     aliases: Mapping[str, str] = field(default_factory=dict)  # the family's config keys, mapped to Llama's
     weights_mapper: Callable[[Any], WeightsMapper] = lambda config: WeightsMapper()
-    # For images or audio: takes the parsed config, config.json and the processor's config. None if it has no tower.
-    make_encoder: Callable[[Any, ConfigDict, ConfigDict], Encoder | None] | None = None
+    # For images or audio: takes the parsed config, config.json and the processor's config.
+    make_encoder: Callable[[Any, ConfigDict, ProcessorConfig], Encoder] | None = None
     reads_generation_config: bool = False  # `parse` also gets that file, as the section "generation_config"
     mtp: Callable[[Any], MTPLayout] | None = None
     overflows_float16: bool = False

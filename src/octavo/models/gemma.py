@@ -7,8 +7,10 @@ from octavo.models.builder import ProgramBuilder
 from octavo.models.config import ModelConfig, parse_config
 from octavo.models.config_dict import ConfigDict
 from octavo.models.family import LANGUAGE_MODEL, Family, WeightsMapper
-from octavo.models.layers import embedding_table, lm_head, mlp, rms_norm, self_attention
+from octavo.models.gemma_vision import Gemma3Encoder
+from octavo.models.layers import embed, lm_head, mlp, rms_norm, self_attention
 from octavo.models.program import Outputs
+from octavo.models.vision import PATCH_EMBEDDING
 
 _DEFAULTS = {
     "hidden_size": 2304,
@@ -29,6 +31,11 @@ _GEMMA3_DEFAULTS = {
     "sliding_window_pattern": 6,
     "rope_local_base_freq": 10_000,
 }
+_VISION_RENAMES = {
+    r"^(model\.)?vision_tower\.(vision_model\.)?": "vision_tower.",
+    r"^model\.multi_modal_projector": "multi_modal_projector",
+    r"projection_weight$": "projection.weight",
+}
 
 
 def _is_sliding(hf: ConfigDict, layer: int) -> bool:
@@ -46,11 +53,14 @@ def _parse_gemma3(hf: ConfigDict, max_model_len: int | None) -> ModelConfig:
 
 
 def forward(ops: ProgramBuilder, config: ModelConfig, *, qk_norm: bool = False) -> Outputs:
-    x = ops.embedding(embedding_table(config), scale=config.hidden_size**0.5)
+    x = embed(ops, config, scale=config.hidden_size**0.5)
+    both_ways = config.encoder.bidirectional_tokens if config.encoder else 0
     for index, layer in enumerate(config.layers):
         prefix = f"model.layers.{index}"
         h = rms_norm(ops, config, f"{prefix}.input_layernorm", x)
-        h = self_attention(ops, config, layer, f"{prefix}.self_attn", h, qk_norm=qk_norm)
+        h = self_attention(
+            ops, config, layer, f"{prefix}.self_attn", h, qk_norm=qk_norm, bidirectional_tokens=both_ways
+        )
         x = rms_norm(ops, config, f"{prefix}.post_attention_layernorm", h, residual=x)
         h = mlp(ops, config, f"{prefix}.mlp", rms_norm(ops, config, f"{prefix}.pre_feedforward_layernorm", x))
         x = rms_norm(ops, config, f"{prefix}.post_feedforward_layernorm", h, residual=x)
@@ -76,10 +86,13 @@ FAMILIES = (
         defaults=_DEFAULTS | _GEMMA3_DEFAULTS,
         aliases={"hidden_activation": "hidden_act"},
         weights_mapper=lambda config: WeightsMapper(
-            renames=LANGUAGE_MODEL,
+            renames=LANGUAGE_MODEL | _VISION_RENAMES,
             vision=r"^(model\.)?(vision_tower|multi_modal_projector)\.",
-            zero_centered=r"norm\.weight$",
+            flattened=PATCH_EMBEDDING,
+            transposed="mm_input_projection",
+            zero_centered=r"(?<!post_layer)norm\.weight$",
         ),
+        make_encoder=Gemma3Encoder,
         overflows_float16=True,
     ),
 )

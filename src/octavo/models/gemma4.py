@@ -7,9 +7,10 @@ from octavo.models.builder import ProgramBuilder
 from octavo.models.config import LayerConfig, ModelConfig, MoEConfig, attention_heads, parse_config, with_layer_types
 from octavo.models.config_dict import ConfigDict
 from octavo.models.family import LANGUAGE_MODEL, Family, Part, WeightsMapper, split_rows
+from octavo.models.gemma_vision import Gemma4Encoder
 from octavo.models.layers import (
     attend,
-    embedding_table,
+    embed,
     experts,
     linear,
     lm_head,
@@ -33,6 +34,12 @@ _DEFAULTS = {
         "sliding_attention": {"rope_theta": 10_000},
         "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
     },
+}
+_VISION_RENAMES = {
+    r"^model\.(vision_tower|embed_vision)": r"\1",
+    r"^vision_tower\.patch_embedder\.input_proj": "vision_tower.patch_embedding",
+    r"^vision_tower\.patch_embedder": "vision_tower",
+    r"^(vision_tower\..*)\.linear\.": r"\1.",
 }
 
 
@@ -96,10 +103,17 @@ def _shared_layers(hf: ConfigDict, kinds: list[tuple[str, AttentionHeads]]) -> t
 def _mapper(config: Gemma4Config) -> WeightsMapper:
     shared = "|".join(str(index) for index, owner in enumerate(config.shared_layers) if owner is not None)
     slices = split_rows({rf"layers.{index}.\1": config.per_layer_size for index in range(len(config.layers))})
+    row_orders = {}
+    if isinstance(encoder := config.encoder, Gemma4Encoder):
+        row_orders = encoder.row_orders
+        if config.per_layer_size:  # an image's tokens have the padding token's per-layer embeddings
+            rows = row_orders["embed_tokens_per_layer"] = list(range(config.vocab_size))
+            rows[encoder.placeholder_id] = encoder.pad_id
     return WeightsMapper(
-        renames=LANGUAGE_MODEL,
+        renames=LANGUAGE_MODEL | _VISION_RENAMES,
         vision=r"^(model\.)?((vision|audio)_(tower|embedder)|embed_(vision|audio))\.",
         ignored=rf"\.layers\.({shared})\.self_attn\.[kv]_",
+        row_orders=row_orders,
         splits={
             "(per_layer_model_projection)": slices,
             "(embed_tokens_per_layer)": {name: Part(part.indices, axis=1) for name, part in slices.items()},
@@ -119,7 +133,9 @@ def _attention(ops: ProgramBuilder, config: Gemma4Config, index: int, prefix: st
     weights = (Weight(f"{name}.weight", (width, x.width)) for name, width in projections)
     biases = tuple(Weight(f"{name}.bias", (width,)) for name, width in projections if config.attention_bias)
     qkv = ops.linear(x, *weights, biases=biases)
-    attended = attend(ops, config, layer, qkv, qk_norms=qk_norms, value_norm=True, shared_layer=shared_layer)
+    both_ways = config.encoder.bidirectional_tokens if config.encoder and layer.sliding_window else 0
+    options = {"qk_norms": qk_norms, "shared_layer": shared_layer, "bidirectional_tokens": both_ways}
+    attended = attend(ops, config, layer, qkv, value_norm=True, **options)
     return linear(ops, {f"{prefix}.o_proj": x.width}, attended, bias=config.attention_bias)
 
 
@@ -145,7 +161,7 @@ def _per_layer_input(ops: ProgramBuilder, config: Gemma4Config, prefix: str, emb
 
 
 def forward(ops: ProgramBuilder, config: Gemma4Config) -> Outputs:
-    x = embedded = ops.embedding(embedding_table(config), scale=config.hidden_size**0.5)
+    x = embedded = embed(ops, config, scale=config.hidden_size**0.5)
     for index, layer in enumerate(config.layers):
         prefix = f"model.layers.{index}"
         per_layer_input = _per_layer_input(ops, config, prefix, embedded) if config.per_layer_size else None
@@ -181,6 +197,7 @@ _GEMMA4 = Family(
         "expert_intermediate_size": "moe_intermediate_size",
     },
     weights_mapper=_mapper,
+    make_encoder=Gemma4Encoder,
     overflows_float16=True,
 )
 
@@ -191,5 +208,6 @@ FAMILIES = (
         model_type="gemma4_unified_text",
         architectures=("Gemma4UnifiedForConditionalGeneration", "Gemma4UnifiedForCausalLM"),
         defaults=_DEFAULTS | {"sliding_window": 1024, "hidden_size_per_layer_input": 0},
+        make_encoder=None,
     ),
 )

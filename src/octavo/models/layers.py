@@ -2,13 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 from octavo.models.builder import ProgramBuilder
 from octavo.models.config import LayerConfig, ModelConfig, MoEConfig, PoolingConfig
 from octavo.models.family import EMBEDDING, LM_HEAD
 from octavo.models.program import Activation, MoE, Outputs, Value, Weight
 from octavo.models.rope import rotary_embedding
+
+
+class HasNormEps(Protocol):
+    """A model's config, or its vision tower's."""
+
+    @property
+    def norm_eps(self) -> float: ...
 
 
 def embedding_table(config: ModelConfig) -> Weight:
@@ -21,11 +28,11 @@ def embed(ops: ProgramBuilder, config: ModelConfig, scale: float = 1.0) -> Value
     return ops.features(x.width, x) if config.encoder else x
 
 
-def rms_norm(ops: ProgramBuilder, config: ModelConfig, prefix: str, x: Value, residual: Value | None = None) -> Value:
+def rms_norm(ops: ProgramBuilder, config: HasNormEps, prefix: str, x: Value, residual: Value | None = None) -> Value:
     return ops.rms_norm(x, Weight(f"{prefix}.weight", (x.width,)), config.norm_eps, residual)
 
 
-def layer_norm(ops: ProgramBuilder, config: ModelConfig, prefix: str, x: Value, *, bias: bool = True) -> Value:
+def layer_norm(ops: ProgramBuilder, config: HasNormEps, prefix: str, x: Value, *, bias: bool = True) -> Value:
     weight = Weight(f"{prefix}.weight", (x.width,))
     return ops.layer_norm(x, weight, Weight(f"{prefix}.bias", (x.width,)) if bias else None, config.norm_eps)
 
@@ -47,10 +54,11 @@ def causal_conv1d(
 def attend(ops: ProgramBuilder, config: ModelConfig, layer: LayerConfig, qkv: Value, **options: Any) -> Value:
     """The attention op, as the config describes it."""
     options.setdefault("causal", not config.bidirectional)
+    rope = rotary_embedding(layer.rope) if layer.rope else None
     return ops.attention(
         qkv,
         config.heads,
-        rotary_embedding(layer.rope) if layer.rope else None,
+        replace(rope, axes=config.encoder.rope_axes) if rope and config.encoder else rope,
         scale=config.attention_scale,
         sliding_window=layer.sliding_window,
         softcap=config.attention_softcap,
@@ -79,6 +87,7 @@ def self_attention(
     qkv_bias: bool = False,
     qk_norm: bool = False,
     sinks: bool = False,
+    **options: Any,
 ) -> Value:
     """Llama's attention. With `qkv_bias`, q, k and v have a bias and o has none, whatever the config says."""
     attended = attend(
@@ -88,6 +97,7 @@ def self_attention(
         linear(ops, qkv_widths(config, prefix), x, bias=config.attention_bias or qkv_bias),
         qk_norms=qk_norm_weights(config, prefix) if qk_norm else (),
         sinks=Weight(f"{prefix}.sinks", (config.heads.queries,)) if sinks else None,
+        **options,
     )
     o_bias = config.attention_bias and not qkv_bias
     return linear(ops, {f"{prefix}.o_proj": x.width}, attended, bias=o_bias, residual=residual)

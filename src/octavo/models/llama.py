@@ -18,6 +18,8 @@ def forward(ops: ProgramBuilder, config: ModelConfig, *, qkv_bias: bool = False,
         x = self_attention(ops, config, layer, f"{prefix}.self_attn", h, residual=x, qkv_bias=qkv_bias, qk_norm=qk_norm)
         h = rms_norm(ops, config, f"{prefix}.post_attention_layernorm", x)
         x = feed_forward(ops, config, layer, f"{prefix}.mlp", h, residual=x)
+        if config.encoder and index < config.encoder.deepstack_layers:
+            x = ops.features(x.width, x, first_column=(index + 1) * x.width, adds=True)
     return lm_head(ops, config, rms_norm(ops, config, "model.norm", x))
 
 

@@ -205,6 +205,16 @@ class Multiply(Op):
 
 
 @dataclass(frozen=True, slots=True)
+class Clamp(Op):
+    """out = activation(min(max(x, low), high)). Each bound holds one number."""
+
+    x: Value
+    low: Weight
+    high: Weight
+    activation: Literal["gelu_tanh"] | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Concat(Op):
     """out = concatenate(parts[i][:, columns[i]]). A value may be named many times."""
 

@@ -1,6 +1,7 @@
 """Qwen3.5, Qwen3.6 and Qwen3-Next: Gated DeltaNet in most layers, and attention with an output gate in the others."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from octavo.models.builder import ProgramBuilder
 from octavo.models.config import LayerConfig, ModelConfig, conv_taps, parse_config, state_heads, with_layer_types
@@ -9,7 +10,7 @@ from octavo.models.family import LANGUAGE_MODEL, Family, MTPLayout, Part, Weight
 from octavo.models.layers import (
     attend,
     causal_conv1d,
-    embedding_table,
+    embed,
     experts,
     linear,
     lm_head,
@@ -20,10 +21,12 @@ from octavo.models.layers import (
     router,
 )
 from octavo.models.program import Outputs, StateHeads, Value, Weight
+from octavo.models.qwen3_vl import QwenEncoder, with_vision
 from octavo.models.rope import with_rope_default
 
 _DEFAULTS = {
     "head_dim": 256,
+    "image_token_id": 248_056,
     "linear_conv_kernel_dim": 4,
     "linear_num_key_heads": 16,
     "linear_num_value_heads": 32,
@@ -64,9 +67,8 @@ def _mapper(config: Qwen35Config) -> WeightsMapper:
     # Qwen3-Next fuses these projections, with the rows of each key head together.
     sizes = {"q": state.key_size, "k": state.key_size, "v": group * state.value_size, "z": group * state.value_size}
     q, k, v, z = split_rows(sizes, state.keys).values()
-    return WeightsMapper(
+    mapper = WeightsMapper(
         renames=LANGUAGE_MODEL,
-        vision=r"^(model\.)?visual\.",
         ignored=r"^(model\.)?mtp\.",
         zero_centered=r"(?<!linear_attn\.)norm\.weight$",
         splits={
@@ -75,6 +77,7 @@ def _mapper(config: Qwen35Config) -> WeightsMapper:
             "in_proj_ba": split_rows({"in_proj_b": group, "in_proj_a": group}, state.keys),
         },
     )
+    return with_vision(mapper, config)
 
 
 def _gated_attention(ops: ProgramBuilder, config: Qwen35Config, layer: LayerConfig, prefix: str, x: Value) -> Value:
@@ -107,7 +110,7 @@ def _feed_forward(
 
 
 def forward(ops: ProgramBuilder, config: Qwen35Config) -> Outputs:
-    x = ops.embedding(embedding_table(config))
+    x = embed(ops, config)
     for index, layer in enumerate(config.layers):
         prefix = f"model.layers.{index}"
         h = rms_norm(ops, config, f"{prefix}.input_layernorm", x)
@@ -133,6 +136,7 @@ FAMILIES = (
         defaults=_DEFAULTS,
         weights_mapper=_mapper,
         mtp=lambda config: _MTP,
+        make_encoder=partial(QwenEncoder, deepstack=False),
     ),
     Family(
         "qwen3_5_moe_text",
@@ -142,6 +146,7 @@ FAMILIES = (
         defaults=_MOE_DEFAULTS | {"num_experts": 256, "num_experts_per_tok": 8},
         weights_mapper=_mapper,
         mtp=lambda config: _MTP,
+        make_encoder=partial(QwenEncoder, deepstack=False),
     ),
     Family(
         "qwen3_next",

@@ -140,6 +140,24 @@ def _mscale(factor: float, weight: float) -> float:
     return 1 + 0.1 * weight * math.log(max(factor, 1))
 
 
+def mrope_axes(hf: ConfigDict, pairs: int, default: list[int]) -> tuple[int, ...]:
+    """Qwen's interleaved M-RoPE: frequencies take time, row and column in turn, while their sections last."""
+    given = _rope_parameters(hf, "full_attention").get_list("mrope_section", default)
+    if list(map(type, given)) != [int] * 3:
+        raise StartupError(f"mrope_section must be three whole numbers, not {given!r}")
+    return tuple(pair % 3 if pair < 3 * given[pair % 3] else 0 for pair in range(pairs))
+
+
+def axial_rope(vision: ConfigDict, head_size: int, default_theta: float) -> RotaryEmbedding:
+    """For patches: half of the pairs rotate by the first axis, and the others at the same rates by the second."""
+    if head_size % 4:
+        raise StartupError(f"the vision tower's head size must be a multiple of 4, not {head_size}")
+    theta, pairs = _rope_parameters(vision, "full_attention").get_float("rope_theta", default_theta), head_size // 4
+    return RotaryEmbedding(
+        tuple(theta ** (-pair / pairs) for pair in range(pairs)) * 2, axes=(0,) * pairs + (1,) * pairs
+    )
+
+
 def apply_overrides(content: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     """Apply --hf-overrides. RoPE has two config formats, and an override in either replaces both."""
     if overrides.keys() & {"rope_theta", *_SECTIONS}:

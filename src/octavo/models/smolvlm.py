@@ -44,6 +44,7 @@ _BOUNDARY = "<fake_token_around_image>"
 
 class SmolVLMEncoder(ImageEncoder):
     marker = "<image>"
+    options = (*ImageProcessor.options, "size", "max_image_size", "do_resize", "do_image_splitting")
 
     def __init__(self, config: ModelConfig, hf: ConfigDict, processor: ConfigDict) -> None:
         self.placeholder_id = hf.get_int("image_token_id", minimum=0, maximum=config.vocab_size - 1)

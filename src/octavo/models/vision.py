@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from octavo.core.batch import Floats, Ints
 from octavo.core.errors import StartupError
@@ -16,7 +16,7 @@ from octavo.models.builder import ProgramBuilder
 from octavo.models.config import MAX_LAYERS, attention_heads, read_activation
 from octavo.models.config_dict import ConfigDict
 from octavo.models.encoder import Stage
-from octavo.models.layers import linear
+from octavo.models.layers import layer_norm, linear
 from octavo.models.program import Activation, AttentionHeads, RotaryEmbedding, Value, Weight
 
 if TYPE_CHECKING:
@@ -54,7 +54,9 @@ def parse_vision_config(vision: ConfigDict) -> VisionConfig:
 class ImageProcessor:
     """The steps that Transformers' image processors share. `mean` and `std` are the family's defaults."""
 
-    def __init__(self, processor: ConfigDict, resample: int, mean: float = 0.5, std: float = 0.5) -> None:
+    options = ("resample", "do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")
+
+    def __init__(self, processor: ConfigDict, resample: int, mean: ArrayLike = 0.5, std: ArrayLike = 0.5) -> None:
         self._resample = processor.get_int("resample", resample, minimum=0, maximum=5)
         factor = processor.get_float("rescale_factor", 1 / 255) if processor.get_bool("do_rescale", True) else 1
         given = processor.content if processor.get_bool("do_normalize", True) else {"image_mean": 0, "image_std": 1}
@@ -84,19 +86,14 @@ def patch_positions(rows: int, columns: int, block: int) -> tuple[Ints, Ints]:
     return np.divmod(order.swapaxes(1, 2).ravel(), np.int32(columns))
 
 
-def stage(ops: ProgramBuilder, x: Value, max_rows: int) -> Stage:
-    return Stage(ops.build({"hidden_states": x}, pooling="all"), max_rows)
+def stage(ops: ProgramBuilder, x: Value, max_rows: int, overflows_float16: bool = False) -> Stage:
+    return Stage(ops.build({"hidden_states": x}, "all", overflows_float16), max_rows)
 
 
 def embed_patches(ops: ProgramBuilder, config: VisionConfig, prefix: str, width: int, bias: bool = True) -> Value:
     """The features are a patch's `width` values, and then its position embedding."""
     patches, positions = ops.features(width), ops.features(config.hidden_size, first_column=width)
     return linear(ops, {f"{prefix}.patch_embedding": config.hidden_size}, patches, bias=bias, residual=positions)
-
-
-def layer_norm(ops: ProgramBuilder, config: VisionConfig, prefix: str, x: Value) -> Value:
-    weight, bias = Weight(f"{prefix}.weight", (x.width,)), Weight(f"{prefix}.bias", (x.width,))
-    return ops.layer_norm(x, weight, bias, config.norm_eps)
 
 
 def vit_layer(

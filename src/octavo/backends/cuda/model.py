@@ -32,6 +32,7 @@ from octavo.models.program import (
     Attention,
     BatchedLinear,
     CausalConv1d,
+    Clamp,
     Collective,
     Concat,
     Embedding,
@@ -326,6 +327,9 @@ class CudaModel:
                         out += residual
                 case Multiply():
                     out = rowwise.multiply(gpu, values[op.x], _factor(op, values, vectors), None, residual)
+                case Clamp():
+                    out = values[op.x].clamp(*(bound.to(values[op.x].dtype) for bound in vectors))
+                    out = rowwise.multiply(gpu, None, out, op.activation) if op.activation else out
                 case Concat():
                     out = rowwise.concat(gpu, op, [values[part] for part in dict.fromkeys(op.parts)], vectors[0])
                 case BatchedLinear():
