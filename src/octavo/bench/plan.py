@@ -8,6 +8,7 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from octavo.backends.capacity import MemoryRequirements
@@ -18,12 +19,13 @@ from octavo.config.settings import EngineSettings
 from octavo.core import platform
 from octavo.core.errors import StartupError, raise_startup_errors
 from octavo.core.executor import Capacity, peak_blocks
+from octavo.distributed.composite import reserved_memory
 from octavo.distributed.devices import choose_device
 from octavo.distributed.loading import pipeline_problems, quantization_on_load
 from octavo.distributed.placement import apply_cpu_env, threads_per_rank_from_env
 from octavo.engine.memory_budget import capacity_within
 from octavo.kv.manager import first_block_in_window
-from octavo.loader import open_checkpoint
+from octavo.loader import Checkpoint, open_checkpoint
 from octavo.loader.config import read_config
 from octavo.loader.files import read_json
 from octavo.loader.hub import resolve_model
@@ -110,6 +112,7 @@ class MemoryPlan:
     reserve: int  # for Python, the tokenizer and the server
     capacity: Capacity
     exact: bool = True
+    encoder: int = 0  # the weights and workspace for images or audio
 
     @property
     def kv_cache_bytes(self) -> int:
@@ -157,6 +160,8 @@ def describe_memory(spec: ModelSpec, settings: EngineSettings, hardware: Hardwar
         f"Weights     {_format_bytes(requirements.weights):>9}",
         f"Workspace   {_format_bytes(requirements.workspace):>9}  for steps of {capacity.rows:,} tokens",
     ]
+    if plan.encoder:
+        lines.append(f"Encoder     {_format_bytes(plan.encoder):>9}  for images or audio")
     if plan.reserve:
         lines.append(f"Reserve     {_format_bytes(plan.reserve):>9}  for the runtime")
     if capacity.states:
@@ -197,6 +202,7 @@ def plan_memory(spec: ModelSpec, settings: EngineSettings, hardware: Hardware) -
         settings = replace(settings, quantization=None)
     if hardware.gpu and settings.device == "cpu":
         raise StartupError("--gpu and --device cpu select different devices: remove one")
+    whole = Checkpoint(settings.model, Path(), spec.config, {}, spec.weights, None)
     spec, target_gpu = _largest_rank(spec, settings), _target_gpu(hardware)
     other_gpu = hardware.gpu or (hardware.memory and settings.device == "cuda")  # which needs no torch
     device = "cuda" if other_gpu else choose_device(settings.device)
@@ -204,8 +210,8 @@ def plan_memory(spec: ModelSpec, settings: EngineSettings, hardware: Hardware) -
         raise_startup_errors(pipeline_problems(spec.program, settings, device))
     if device == "cpu":
         num_workers = hardware.replicas * settings.world_size // settings.nnodes
-        return _plan_cpu(spec, settings, hardware.memory, num_workers)
-    return _plan_cuda(spec, settings, target_gpu)
+        return _plan_cpu(spec, whole, settings, hardware.memory, num_workers)
+    return _plan_cuda(spec, whole, settings, target_gpu)
 
 
 def _largest_rank(spec: ModelSpec, settings: EngineSettings) -> ModelSpec:
@@ -231,7 +237,9 @@ def _target_gpu(hardware: Hardware) -> cuda_memory.GpuSpec | None:
     return cuda_memory.GpuSpec(name, capability, GPU_MEMORY[name] << 20) if hardware.gpu else None
 
 
-def _plan_cpu(spec: ModelSpec, settings: EngineSettings, memory: int | None, num_workers: int) -> MemoryPlan:
+def _plan_cpu(
+    spec: ModelSpec, whole: Checkpoint, settings: EngineSettings, memory: int | None, num_workers: int
+) -> MemoryPlan:
     """`memory` overrides this machine's. `num_workers` counts the replicas and ranks that share the machine."""
     from octavo.backends.cpu.memory import RUNTIME_BYTES, memory_requirements_on
 
@@ -245,11 +253,15 @@ def _plan_cpu(spec: ModelSpec, settings: EngineSettings, memory: int | None, num
         key=lambda each: each.weights + each.workspace,
     )
     allowed = int(memory * settings.gpu_memory_utilization / num_workers)
-    capacity = _fit(requirements, settings, spec.config.context, allowed - RUNTIME_BYTES)
-    return MemoryPlan(f"CPU, {threads} thread{'s' * (threads > 1)}", memory, requirements, RUNTIME_BYTES, capacity)
+    encoder = reserved_memory(whole, settings, partial(memory_requirements_on, memory)).bytes
+    capacity = _fit(requirements, settings, spec.config.context, allowed - RUNTIME_BYTES - encoder)
+    device = f"CPU, {threads} thread{'s' * (threads > 1)}"
+    return MemoryPlan(device, memory, requirements, RUNTIME_BYTES, capacity, encoder=encoder)
 
 
-def _plan_cuda(spec: ModelSpec, settings: EngineSettings, gpu: cuda_memory.GpuSpec | None) -> MemoryPlan:
+def _plan_cuda(
+    spec: ModelSpec, whole: Checkpoint, settings: EngineSettings, gpu: cuda_memory.GpuSpec | None
+) -> MemoryPlan:
     """Without a `gpu`, this plans for the local one."""
     if not gpu:
         from octavo.backends.cuda.gpu import find_gpu
@@ -257,8 +269,10 @@ def _plan_cuda(spec: ModelSpec, settings: EngineSettings, gpu: cuda_memory.GpuSp
         gpu = find_gpu().spec
     context, usable = spec.config.context, cuda_memory.usable_memory(gpu.memory - _CUDA_CONTEXT_BYTES)
     requirements = cuda_memory.memory_requirements_on(gpu, spec.program, spec.weights, settings, context)
-    capacity = _fit(requirements, settings, context, min(int(settings.gpu_memory_utilization * gpu.memory), usable))
-    return MemoryPlan(gpu.name, gpu.memory, requirements, 0, capacity, exact=False)
+    encoder = reserved_memory(whole, settings, partial(cuda_memory.memory_requirements_on, gpu)).bytes
+    allowed = min(int(settings.gpu_memory_utilization * gpu.memory), usable)
+    capacity = _fit(requirements, settings, context, allowed - encoder)
+    return MemoryPlan(gpu.name, gpu.memory, requirements, 0, capacity, exact=False, encoder=encoder)
 
 
 def _fit(requirements: MemoryRequirements, settings: EngineSettings, context: int, allowed: int) -> Capacity:
