@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from peft import LoraConfig, get_peft_model
 from PIL import Image, ImageDraw
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText, AutoTokenizer
@@ -25,8 +26,11 @@ from octavo.core.request import Request
 from octavo.distributed import open_executor
 from octavo.engine.core import EngineCore
 from octavo.loader import open_checkpoint
+from octavo.loader.lora import read_adapter
 from octavo.models import build_program
+from tests.loader.quantizers import LAYOUTS, quantize_as_stored
 from tests.support import vision
+from tests.support.heads import MTP
 from tests.support.vision import random_image
 
 MODELS = {
@@ -280,6 +284,48 @@ def test_int8_weights_still_tell_images_apart(model):
     with model.engine() as exact, model.engine(dtype="auto") as engine:
         change, expected = (answer(each, IMAGES) - answer(each, others) for each in (engine, exact))
     assert np.corrcoef(change, expected)[0, 1] > 0.7
+
+
+@pytest.mark.parametrize(
+    ("name", "layout", "matrices"), [("qwen3_vl", "awq", r"_proj\.weight"), ("gemma3", "fp8", r"(_proj|fc.)\.weight")]
+)
+def test_a_quantized_checkpoint_takes_images(folder_of, tmp_path, name, layout, matrices):
+    """Gemma's tower is quantized too, and Qwen's is not."""
+    quantized, plain = (shutil.copytree(folder_of(name), tmp_path / kind) for kind in ("quantized", "plain"))
+    rewrite, config = LAYOUTS[layout]
+    meant = quantize_as_stored(quantized, {matrices: rewrite}, config)
+    edit_tensors(plain, lambda name, _: torch.tensor(meant[name]))
+    with (model := Model(quantized)).engine() as engine:
+        Model(plain).assert_answers(IMAGES, engine.run([model.request(IMAGES, max_tokens=2)])["a"], tolerance=0.03)
+
+
+def test_an_adapter_applies_to_the_language_model_of_an_image_request(folder_of, tmp_path, caplog):
+    model = Model(folder_of("idefics3"))
+    network = AutoModelForImageTextToText.from_pretrained(model.folder, dtype=torch.float32)
+    torch.manual_seed(0)
+    network = get_peft_model(network, LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False))
+    network.save_pretrained(tmp_path / "adapter")
+    for name, parameter in network.named_parameters():
+        if "vision_model" in name and "lora_B" in name:
+            parameter.data.zero_()
+    network.merge_and_unload().save_pretrained(merged := shutil.copytree(model.folder, tmp_path / "merged"))
+    settings = EngineSettings(**model.settings, enable_lora=True)
+    config = open_checkpoint(settings).config
+    targets = {weight.name: weight.shape for weight in build_program(config).lora_targets}
+    adapter = read_adapter("a", str(tmp_path / "adapter"), config, targets, 8)
+    assert "vision tower, which are not applied" in caplog.text
+    with model.engine(enable_lora=True) as engine:
+        Model(merged).assert_answers(IMAGES, engine.run([model.request(IMAGES, adapter=adapter)])["a"])
+
+
+def test_an_mtp_head_does_not_change_the_answer_about_an_image(folder_of, tmp_path):
+    folder = shutil.copytree(folder_of("qwen3_5"), tmp_path / "model")
+    tensors = load_file(MTP(tmp_path, "qwen3.5").folder / "model.safetensors")
+    head = {name: each for name, each in tensors.items() if name.startswith("mtp.")}
+    save_file(load_file(folder_of("qwen3_5") / "model.safetensors") | head, folder / "model.safetensors")
+    with (model := Model(folder)).engine() as engine:
+        assert engine.executor.drafter
+        model.assert_answers(IMAGES, engine.run([model.request(IMAGES, max_tokens=12)])["a"])
 
 
 def test_random_weights_take_images(model):

@@ -59,7 +59,7 @@ def write_qwen(folder, family="qwen3_vl", dtype="bfloat16"):
     ids = _write_tokenizer(folder, list(tokens.values()), "<|vision_start|><|image_pad|><|vision_end|>")
     size = {"shortest_edge": 4 * 256, "longest_edge": 60 * 256}
     _write_processor(folder, "Qwen3VL", "Qwen2VL", {"size": size, "patch_size": 8, "image_std": [0.5, 0.4, 0.3]})
-    vision = {"depth": 3, "hidden_size": 48, "intermediate_size": 80, "num_heads": 2, "patch_size": 8}
+    vision = {"depth": 3, "hidden_size": 144, "intermediate_size": 208, "num_heads": 2, "patch_size": 8}
     vision |= {"out_hidden_size": _TEXT["hidden_size"], "num_position_embeddings": 49}
     if family.startswith("qwen3_vl"):
         vision["deepstack_visual_indexes"] = [0, 2]

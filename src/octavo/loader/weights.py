@@ -215,6 +215,8 @@ class DummyWeights:
             return self.read_quantized(name).dequantized()
         if len(shape) > 1:
             mean, std = 0.0, 5.0 if name == EMBEDDING and self._spread_tokens else shape[-1] ** -0.5
+        elif name.endswith(("_min", "_max")):  # the bounds of a `Clamp`
+            mean, std = -2.0 if name.endswith("_min") else 2.0, 0.1
         else:
             mean, std = (0.0, 0.01) if name.endswith("bias") else (1.0, 0.1)
         if (mean, std) not in self._buffers:
