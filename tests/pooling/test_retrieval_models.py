@@ -60,6 +60,10 @@ def test_tiny_embedding_models_match_sentence_transformers(tmp_path, family, opt
     np.testing.assert_allclose(vectors(llm, TEXTS), reference.encode(TEXTS, batch_size=1), atol=1e-4)
     short = reference.encode(TEXTS, prompt_name="query", truncate_dim=16, normalize_embeddings=True, batch_size=1)
     np.testing.assert_allclose(vectors(llm, TEXTS, prompt_name="query", dimensions=16), short, atol=1e-4)
+    if family == "gemma3_text":  # its dense layers are linear, so they can also be applied to each token
+        llm = LLM(tmp_path / "model", pooler_config={"task": "token_embed", "use_activation": False}, **EXACT)
+        mean = llm.encode(TEXTS[1])[0].outputs.data.mean(0)
+        np.testing.assert_allclose(mean / np.linalg.norm(mean), reference.encode(TEXTS[1]), atol=1e-4)
 
 
 def test_mpnet_gives_the_embeddings_of_sentence_transformers():

@@ -81,7 +81,16 @@ def test_ranks_match_one_rank_and_transformers_in_float32(tmp_path, family, conf
     np.testing.assert_allclose(split, transformers_logprobs(tmp_path, TOKENS), rtol=0, atol=2e-4)
 
 
-@pytest.mark.parametrize(("family", "mode"), [("bert", "mean_tokens"), ("bert", "rerank"), ("qwen3", "lasttoken")])
+@pytest.mark.parametrize(
+    ("family", "mode"),
+    [
+        ("bert", "mean_tokens"),
+        ("bert", "rerank"),
+        ("qwen3", "lasttoken"),
+        ("mpnet", "mean_tokens"),
+        ("modernbert", "rerank"),
+    ],
+)
 def test_ranks_give_one_ranks_vectors(tmp_path, family, mode):
     write_pooling_model(tmp_path, family, mode)
     plan = replace(plan_of(TOKENS, 0, range(3)), segment_starts=np.array([15], np.int32))

@@ -22,7 +22,7 @@ from octavo.scheduler.cost_model import CostModel, StepLoad
 from tests.loader.quantizers import quantize
 from tests.support import greedy_draws, open_reference, plan_of, transformers_logprobs, write_model
 from tests.support.adapters import peft_logprobs, write_adapter
-from tests.support.encoders import transformers_vector, write_pooling_model
+from tests.support.encoders import transformers_vector, write_encoder, write_pooling_model
 from tests.support.tiny import RECENT_MODELS
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # rows of padding hold anything
@@ -138,6 +138,14 @@ def test_an_encoder_matches_transformers(tmp_path, mode):
     requests = [Request(str(length), PROMPT[:length], 0, second_segment=2) for length in (3, 14)]
     for request, [event] in zip(requests, open_engine(tmp_path).run(requests).values(), strict=True):
         assert np.allclose(event.vector, transformers_vector(model, mode, request.prompt_ids, 2), atol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["mpnet", "modernbert"])
+def test_a_token_classifier_matches_transformers(tmp_path, family):
+    model = write_encoder(tmp_path, family, "ForTokenClassification", num_labels=3)
+    requests = [Request(str(length), PROMPT[:length], 0) for length in (1, 14)]
+    for request, [event] in zip(requests, open_engine(tmp_path).run(requests).values(), strict=True):
+        assert np.allclose(event.vector, transformers_vector(model, "rerank", request.prompt_ids), atol=1e-4)
 
 
 def test_adapters_share_a_step_and_a_slot_and_match_peft(tiny_llama, tmp_path):
