@@ -167,6 +167,8 @@ class Pooler:
                 f"scores need a reranker or an embedding model: for this one, {_USES[task]}", "model"
             )
         self._check(params)
+        if params.prompt_name is not None:
+            raise InvalidRequestError("prompt_name is only for embeddings: add the prefix yourself", "prompt_name")
         query_texts, document_texts = _texts(queries, "queries"), _texts(documents, "documents")
         if len(query_texts) not in (1, len(document_texts)):
             raise InvalidRequestError(
