@@ -258,6 +258,7 @@ struct Kernels {
   void (*read_row)(const Source&, int row, float* out);
   void (*add_scaled)(float* out, const float* base, const float* x, float factor, int width);
   void (*add_product)(float* out, const float* base, const float* x, const float* y, int width);
+  void (*clamp_row)(float* out, const float* x, int width, float low, float high, Activation);
   void (*normalize)(float* out, const float* x, int width, const Norm&);
   RowTiling (*row_tiling)(const Inputs&);
   // Its scratch is two padded rows.

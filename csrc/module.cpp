@@ -346,6 +346,9 @@ void bind_program(nb::module_& m) {
           },
           "out"_a.noconvert(), "x"_a.noconvert(), "width"_a, "y"_a.noconvert().none() = nb::none(), "y_width"_a = 0,
           "factor"_a = 1, "residual"_a.noconvert().none() = nb::none())
+      .def("clamp",
+           [](HeldProgram& self, BufferArray out, BufferArray x, int width, float low, float high,
+              Activation activation) { self.clamp(self.buffer(out), self.buffer(x), width, low, high, activation); })
       .def("concat",
            [](HeldProgram& self, BufferArray out, const std::vector<std::tuple<BufferArray, int, int>>& arrays) {
              std::vector<Columns> parts;

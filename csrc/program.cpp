@@ -102,6 +102,15 @@ void Program::multiply(Buffer out, Buffer x, int width, std::optional<Columns> y
   });
 }
 
+void Program::clamp(Buffer out, Buffer x, int width, float low, float high, Activation activation) {
+  use(out, width), use(x, width);
+  ops_.push_back([=, this] {
+    runtime_.for_each(rows_, 0, [&](int row, float*) {
+      runtime_.kernels.clamp_row(out.rows[row], x.rows[row], width, low, high, activation);
+    });
+  });
+}
+
 void Program::concat(Buffer out, std::vector<Columns> parts) {
   int width = 0;
   for (const auto& [buffer, first, count] : parts) {

@@ -37,6 +37,7 @@ class Program {
   // residual + x * y, where y has x's width or one column, or is absent and stands for `factor`. `out` may be any.
   void multiply(Buffer out, Buffer x, int width, std::optional<Columns> y, float factor,
                 std::optional<Buffer> residual);
+  void clamp(Buffer out, Buffer x, int width, float low, float high, Activation activation);
   void concat(Buffer out, std::vector<Columns> parts);
   // What `attention` needs of each row's position; see Python's RotaryEmbedding.
   void cos_sin(Buffer out, std::vector<float> frequencies, float magnitude, float beta = 0, int period = 1,

@@ -23,6 +23,13 @@ OCTAVO_INLINE F32 activate(Activation activation, F32 x) {
   return activation == Activation::gelu ? gelu(x) : soft_cap(x, 1);
 }
 
+inline void clamp_row(float* out, const float* x, int width, float low, float high, Activation activation) {
+  for (int i = 0; i < width; i += kLanes) {
+    const F32 y = min(splat(high), max(splat(low), load(x + i)));  // in this order, NaN stays NaN
+    store(out + i, activation == Activation::none ? y : activate(activation, y));
+  }
+}
+
 OCTAVO_INLINE F32 activate_gated(Activation activation, F32 gate, F32 up) {
   if (activation != Activation::swiglu_oai) return activate(activation, gate) * up;
   const F32 limit = splat(7.f);  // comes first, so that NaN stays NaN

@@ -21,6 +21,7 @@ extern constexpr Kernels kernels{
     .read_row = read_row,
     .add_scaled = add_scaled,
     .add_product = add_product,
+    .clamp_row = clamp_row,
     .normalize = normalize,
     .row_tiling = row_tiling,
     .prepare_row = prepare_row,

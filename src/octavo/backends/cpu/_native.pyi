@@ -115,6 +115,9 @@ class Program:
         factor: float = 1,
         residual: _Floats | None = None,
     ) -> None: ...
+    def clamp(
+        self, out: _Floats, x: _Floats, width: int, low: float, high: float, activation: Activation, /
+    ) -> None: ...
     def concat(self, out: _Floats, parts: Sequence[tuple[_Floats, int, int]], /) -> None: ...
     def cos_sin(
         self,

@@ -199,8 +199,10 @@ class Lowering:
                 case Multiply():
                     self._multiply(program, op)
                 case Clamp():
-                    out, x = (self.buffers[value][:, : value.width] for value in (op.out, op.x))
-                    program.call(partial(_clamp, op, out, x, self._read(op.low).item(), self._read(op.high).item()))
+                    bounds = self._read(op.low).item(), self._read(op.high).item()
+                    program.clamp(
+                        self.buffers[op.out], self.buffers[op.x], op.x.width, *bounds, _activation(op.activation)
+                    )
                 case Concat():
                     parts = zip(op.parts, op.columns, strict=True)
                     program.concat(self.buffers[op.out], [(self.buffers[x], run.start, len(run)) for x, run in parts])
@@ -330,14 +332,6 @@ class Lowering:
     def _states(self, op: Recurrent) -> Floats:
         self.state_tensors.append(_native.allocate(4 * self.num_states * state_floats(op)))
         return self.state_tensors[-1].view(np.float32)
-
-
-def _clamp(op: Clamp, out: Floats, x: Floats, low: float, high: float, rows: int) -> None:
-    """A few rows at a time, so that the activation's temporaries stay in the cache."""
-    for part in (slice(start, min(start + 32, rows)) for start in range(0, rows, 32)):
-        y = np.clip(x[part], low, high, out=out[part])
-        if op.activation:
-            y *= 0.5 + 0.5 * np.tanh(y * (0.7978845608 + 0.0356774081 * y * y))
 
 
 def _pad(rows: Floats) -> Floats:
