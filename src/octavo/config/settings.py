@@ -5,6 +5,7 @@ Command-line flags and `LLM` keywords are derived from the fields of these class
 
 import math
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, field, fields
 from numbers import Number
@@ -23,6 +24,11 @@ _TYPE_NAMES = {
 }
 _MAX_BLOCKS = 2**31 - 1  # block tables are int32
 _MAX_PER_STEP = 2**24
+_MAX_IMAGES = 999  # vLLM's default
+_PATHS = (
+    *("model", "tokenizer", "download_dir", "chat_template", "generation_config", "kv_cache_dir"),
+    "allowed_local_media_path",
+)
 
 DType = Literal["auto", "bfloat16", "float16", "half", "float32", "float"]
 Quantization = Literal[
@@ -238,6 +244,15 @@ class EngineSettings:
         20, "maximum number of top logprobs that a request may ask for; -1 allows the whole vocabulary", minimum=-1
     )
 
+    limit_mm_per_prompt: dict[str, Any] | None = setting(
+        None, f'the most images in a request, as in {{"image": 4}} (default: {_MAX_IMAGES})', group="images"
+    )
+    language_model_only: bool = setting(False, "serve only text, and do not load a model's vision encoder")
+    allowed_local_media_path: str | None = setting(None, "a folder whose files requests may name in file: URLs")
+    allowed_media_domains: tuple[str, ...] = setting(
+        (), "the only hosts that images are downloaded from, public or not (default: every host with a public address)"
+    )
+
     enable_lora: bool = setting(False, "serve LoRA adapters", group="adapters")
     max_loras: int = setting(
         4, "maximum number of different adapters in a step; requests for others wait", minimum=1, maximum=256
@@ -270,7 +285,7 @@ class EngineSettings:
     override_generation_config: dict[str, Any] | None = setting(None, "JSON merged over the sampling defaults")
 
     def __post_init__(self) -> None:
-        for name in ("model", "tokenizer", "download_dir", "chat_template", "generation_config", "kv_cache_dir"):
+        for name in _PATHS:
             if isinstance(path := getattr(self, name), os.PathLike):
                 object.__setattr__(self, name, os.fspath(path))
         if self.max_model_len == -1:  # vLLM's spelling of "the most that fits"
@@ -291,8 +306,22 @@ class EngineSettings:
             raise StartupError(
                 "--target-itl-ms needs chunked prefill, which --no-enable-chunked-prefill turns off: give one"
             )
+        if type(self.max_images) is not int or self.max_images < 0:
+            raise StartupError('--limit-mm-per-prompt must give a whole number of at least 0, as in {"image": 4}')
+        if any(re.search(r"[/*,\s]|^[^:]*:[^:]*$", host) for host in self.allowed_media_domains):
+            raise StartupError(
+                "--allowed-media-domains takes hosts, such as example.com, with spaces between them: "
+                "leave out any scheme, port, path or wildcard"
+            )
         self._check_kv_cache_dir()
         self._check_nodes()
+
+    @property
+    def max_images(self) -> int:
+        """In one request."""
+        limit = (self.limit_mm_per_prompt or {}).get("image", _MAX_IMAGES)
+        count: int = limit.get("count", _MAX_IMAGES) if isinstance(limit, dict) else limit
+        return 0 if self.language_model_only else count
 
     def _check_kv_cache_dir(self) -> None:
         if self.kv_cache_dir is None:

@@ -87,11 +87,10 @@ NO_OP_GROUPS = (
         "only the files that are needed are read",
     ),
     _ignored(
-        "limit_mm_per_prompt mm_processor_cache_gb disable_mm_preprocessor_cache? "
-        "allowed_local_media_path allowed_media_domains* language_model_only? mm_encoder_tp_mode "
+        "mm_processor_cache_gb disable_mm_preprocessor_cache? mm_encoder_tp_mode "
         "mm_processor_cache_type mm_shm_cache_max_object_size_mb media_io_kwargs video_pruning_rate skip_mm_profiling? "
         "mm_encoder_attn_backend disable_chunked_mm_input? interleave_mm_strings?",
-        "only text input is supported",
+        "images are cached and encoded in one way, and video is not supported",
     ),
     _ignored(
         "mamba_backend mamba_block_size mamba_cache_mode mamba_cache_dtype mamba_ssm_cache_dtype "

@@ -25,6 +25,10 @@ class MediaItem:
         return self.start + self.length
 
 
+# What replaces an image's marker in a prompt: texts, and tiles whose `start` is still 0.
+ProcessedImage = tuple[str | MediaItem, ...]
+
+
 class MediaEncoder(Protocol):
     def encode(self, data: NDArray[Any], /) -> Generator[None, None, Floats]:
         """Returns a row for each placeholder. It yields often, so that steps can run in between.

@@ -8,6 +8,7 @@ from octavo.config.settings import EngineSettings
 from octavo.core.cancellation import run_in_thread
 from octavo.core.errors import EngineError
 from octavo.engine.arg_utils import checked
+from octavo.engine.async_images import AsyncImages
 from octavo.engine.client import AsyncEngineClient
 from octavo.engine.core import EngineCore
 from octavo.engine.hf_tokenizer import HFCompatibleTokenizer
@@ -57,11 +58,15 @@ class AsyncLLM:
         long = isinstance(text, str) and len(text) > _MAX_INLINE_CHARACTERS
         may_block = long or sampling_params.structured_outputs or lora_request
         processor, source = self._input_processor, parse_prompt(prompt, sampling_params, priority)
+        images = AsyncImages(processor, source.cache_salt or "")
 
         def process() -> list[RequestState]:
-            return processor.process(source, processor.adapters.resolve(lora_request)).states
+            return processor.process(source, processor.adapters.resolve(lora_request), None, images.get).states
 
-        states = await run_in_thread(process) if may_block else process()
+        async def run() -> list[RequestState]:
+            return await run_in_thread(process) if may_block else process()
+
+        states = await images.supply(run)
         deltas = kind is RequestOutputKind.DELTA
         builder = RequestOutputBuilder(request_id, states, processor.tokenizer, lora_request, deltas=deltas)
         group = RequestGroup(states, streaming=kind is not RequestOutputKind.FINAL_ONLY)

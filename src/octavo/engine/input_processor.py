@@ -11,9 +11,9 @@ import random
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from numbers import Integral
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -21,8 +21,17 @@ from octavo.config.settings import EngineSettings
 from octavo.core.batch import Floats
 from octavo.core.errors import InvalidRequestError, UnsuitableModelError
 from octavo.core.lora import LoRAAdapter
+from octavo.core.media import ProcessedImage
 from octavo.core.request import Request, SamplingConfig
-from octavo.engine.inputs import ChatInput, EmbeddingInput, GenerationInput, InfillInput, PoolingInput, PromptSource
+from octavo.engine.inputs import (
+    ChatInput,
+    EmbeddingInput,
+    GenerationInput,
+    ImagePrompt,
+    InfillInput,
+    PoolingInput,
+    PromptSource,
+)
 from octavo.engine.lora import LoRARegistry
 from octavo.engine.output_constraints import ConstraintsBuilder, with_tool_grammar
 from octavo.engine.output_processor import RequestState, ResolvedParams
@@ -35,10 +44,14 @@ from octavo.engine.sampling_params import (
     SamplingParams,
 )
 from octavo.models.config import PoolingTask
+from octavo.text.images import ImageTokens
 from octavo.text.output_parser import ParserConfig, ToolConfig
-from octavo.text.prompts import InfillFormat, Prompt, PromptEncoder, require_token_ids
+from octavo.text.prompts import InfillFormat, LoadImages, Prompt, PromptEncoder, require_token_ids
 from octavo.text.template_profile import chat_options
 from octavo.text.tokenizer import Tokenizer, require_text
+
+if TYPE_CHECKING:
+    from octavo.media.image_loader import ImageLoader
 
 logger = logging.getLogger(__name__)
 
@@ -98,7 +111,9 @@ class InputProcessor:
         adapters: LoRARegistry | None = None,
         pooler: Pooler | None = None,
         recurrent: bool = False,  # whether the engine needs to be told where to save the model's state
+        images: "ImageLoader | None" = None,
     ) -> None:
+        self.images = images
         self.adapters = adapters or LoRARegistry()
         self.tokenizer = tokenizer
         self.defaults = defaults
@@ -112,7 +127,11 @@ class InputProcessor:
             context=context,
             parse_control_tokens=settings.parse_control_tokens,
             options=chat_options(settings),
+            image_tokens=ImageTokens(tokenizer, images.encoder.marker, images.encoder.placeholder_id)
+            if images
+            else None,
         )
+        self._text_only_by_flag = not settings.max_images
         self._pooler = pooler
         self._recurrent = recurrent
         self._constraints = ConstraintsBuilder(tokenizer, vocabulary, settings)
@@ -142,9 +161,11 @@ class InputProcessor:
         source: GenerationInput | PoolingInput,
         adapter: LoRAAdapter | None = None,
         max_tokens_cap: int | None = None,
+        load_images: LoadImages | None = None,
     ) -> ProcessedInput:
+        """By default, images are fetched and decoded here, which blocks."""
         if isinstance(source, GenerationInput):
-            return self._process_generation(source, adapter, max_tokens_cap)
+            return self._process_generation(source, adapter, max_tokens_cap, load_images)
         return self._process_pooling(source)
 
     @staticmethod
@@ -186,6 +207,7 @@ class InputProcessor:
                 background=background,
                 output_ids=tuple(state.token_ids),
                 snapshot_positions=state.prompt.snapshot_positions,
+                media=state.prompt.media,
             )
             for state in states
         ]
@@ -197,12 +219,16 @@ class InputProcessor:
         )
         return SamplingParams(**self.defaults.sampling, **max_tokens)
 
-    def tokenize_chat(self, chat: ChatInput, add_special_tokens: bool = False) -> Prompt:
+    def tokenize_chat(
+        self, chat: ChatInput, add_special_tokens: bool = False, load_images: LoadImages | None = None
+    ) -> Prompt:
         """For counting tokens: the prompt need not fit the context."""
-        return _encode_chat(self.long_prompts, chat, add_special_tokens)
+        return _encode_chat(
+            self.long_prompts, chat, add_special_tokens, partial(self._load_images, load_images, "", "messages")
+        )
 
     def _process_generation(
-        self, source: GenerationInput, adapter: LoRAAdapter | None, cap: int | None
+        self, source: GenerationInput, adapter: LoRAAdapter | None, cap: int | None, load_images: LoadImages | None
     ) -> ProcessedInput:
         # The cheap checks come first, so that a bad request is rejected before it is tokenized.
         self._require_generation()
@@ -214,7 +240,9 @@ class InputProcessor:
             raise InvalidRequestError(message, name)
         resolved = self._resolve(source, params, adapter)
 
-        prompts, parser_config = self._tokenize(source, params.n, max_tokens)
+        param = "messages" if isinstance(source.prompts[0], ChatInput) else "multi_modal_data"
+        load_images = partial(self._load_images, load_images, resolved.cache_salt, param)
+        prompts, parser_config = self._tokenize(source, params.n, max_tokens, load_images)
         _check_totals(prompts, params.n, resolved.prompt_logprobs)
         format_field = source.format_field if params.structured_outputs else "tools"
         if parser_config:
@@ -346,8 +374,23 @@ class InputProcessor:
             "min_p": float(params.min_p),
         }
 
+    def _load_images(
+        self, load: LoadImages | None, cache_salt: str, param: str, sources: Sequence[object]
+    ) -> Sequence[ProcessedImage]:
+        if self.images is None:
+            flags = "--language-model-only or --limit-mm-per-prompt turns them off"
+            cause = flags if self._text_only_by_flag else "it has no vision encoder that octavo supports"
+            raise UnsuitableModelError(f"this model does not take images ({cause}): leave them out", param)
+        if len(sources) > (limit := self.images.max_images):
+            problem = f"there are {len(sources)} images, but the limit is {limit} (see --limit-mm-per-prompt)"
+            raise InvalidRequestError(f"{problem}: send fewer", param)
+        try:
+            return load(sources) if load else self.images.load_blocking(sources, cache_salt)
+        except InvalidRequestError as error:
+            raise InvalidRequestError(str(error), param) from None
+
     def _tokenize(
-        self, source: GenerationInput, n: int, max_tokens: int | None
+        self, source: GenerationInput, n: int, max_tokens: int | None, load_images: LoadImages
     ) -> tuple[list[Prompt], ParserConfig | None]:
         keep, side, encoder = source.truncate_prompt_tokens, source.truncation_side, self.prompts
         limit = encoder.truncation_limit(max_tokens) if source.fit_context else None
@@ -362,11 +405,11 @@ class InputProcessor:
 
         prompts, parser_config, total = [], None, 0
         for each in source.prompts:
-            prompt = self._encode(encoder, each, source.add_special_tokens)
+            prompt = self._encode(encoder, each, source.add_special_tokens, load_images)
             if isinstance(each, ChatInput):
                 parser_config = _parser_config(encoder, each, prompt)
-            if keep is not None and len(ids := prompt.token_ids) > keep:
-                prompt = Prompt(ids[-keep:] if keep_end else ids[:keep], None)
+            if keep is not None and len(prompt.token_ids) > keep:
+                prompt = prompt.truncated(keep, keep_end)
             if source.prefix_token_ids:
                 prompt = self._prepend(source.prefix_token_ids, prompt, limit)
             prompts.append(prompt)
@@ -374,11 +417,15 @@ class InputProcessor:
                 break  # `_check_totals` will reject the input, so the rest need not be tokenized
         return prompts, parser_config
 
-    def _encode(self, encoder: PromptEncoder, source: PromptSource, add_special_tokens: bool) -> Prompt:
+    def _encode(
+        self, encoder: PromptEncoder, source: PromptSource, add_special_tokens: bool, load_images: LoadImages
+    ) -> Prompt:
+        if isinstance(source, ImagePrompt):
+            return encoder.with_images(source.prompt, load_images(source.images), add_special_tokens)
         if isinstance(source, Prompt):
             return encoder.from_ids(source.token_ids)._replace(text=source.text)
         if isinstance(source, ChatInput):
-            return _encode_chat(encoder, source, add_special_tokens, self._recurrent)
+            return _encode_chat(encoder, source, add_special_tokens, load_images, self._recurrent)
         if isinstance(source, InfillInput):
             if self.infill is None:
                 message = "suffix needs a model with fill-in-the-middle tokens, and this one has none: leave it out"
@@ -398,16 +445,23 @@ class InputProcessor:
     def _prepend(self, prefix_ids: Sequence[int], prompt: Prompt, limit: int | None) -> Prompt:
         """The prefix already has the BOS token, if any. It loses its oldest other tokens to keep within `limit`."""
         prefix, ids = require_token_ids(prefix_ids, self.vocabulary, "context"), prompt.token_ids
+        if self.images:  # an earlier turn's images are gone
+            prefix = tuple(id for id in prefix if id != self.images.encoder.placeholder_id)
         adds_bos = self.tokenizer.encode("")[:1] == [self.tokenizer.bos_token_id]
         if adds_bos and ids[0] == self.tokenizer.bos_token_id:
             ids = ids[1:]
         if limit and (excess := len(prefix) + len(ids) - limit) > 0:
             prefix = prefix[:adds_bos] + prefix[adds_bos + excess :]
-        return Prompt(self.prompts.from_ids(prefix + ids).token_ids, prompt.text)
+        images = tuple(image.moved(len(prefix) + len(ids) - len(prompt.token_ids)) for image in prompt.images)
+        return Prompt(self.prompts.from_ids(prefix + ids).token_ids, prompt.text, images=images)
 
 
 def _encode_chat(
-    encoder: PromptEncoder, chat: ChatInput, add_special_tokens: bool, find_snapshots: bool = False
+    encoder: PromptEncoder,
+    chat: ChatInput,
+    add_special_tokens: bool,
+    load_images: LoadImages,
+    find_snapshots: bool = False,
 ) -> Prompt:
     hide_tools = chat.tool_config and chat.tool_config.choice == "none" and encoder.options.exclude_unused_tools
     return encoder.from_chat(
@@ -421,6 +475,7 @@ def _encode_chat(
         documents=chat.documents,
         content_format=chat.content_format,
         find_snapshots=find_snapshots,
+        load_images=load_images,
     )
 
 

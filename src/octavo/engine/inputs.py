@@ -38,8 +38,15 @@ class InfillInput(NamedTuple):
     suffix: str
 
 
+class ImagePrompt(NamedTuple):
+    """A text or token ids with the model's marker for each image."""
+
+    prompt: str | Prompt
+    images: Sequence[object]
+
+
 # A `Prompt` holds token ids that have not been validated yet.
-PromptSource = str | Prompt | ChatInput | InfillInput
+PromptSource = str | Prompt | ChatInput | InfillInput | ImagePrompt
 
 
 @dataclass(kw_only=True)
@@ -94,13 +101,14 @@ PoolingInput = EmbeddingInput | ScoreInput
 class TextPrompt(TypedDict, total=False):
     prompt: str
     cache_salt: str
+    multi_modal_data: dict[str, Any]
 
 
 class TokensPrompt(TextPrompt, total=False):
     prompt_token_ids: list[int]
 
 
-# A prompt in the Python API: text, token ids, or a dict with "prompt" or "prompt_token_ids" and perhaps "cache_salt".
+# A prompt in the Python API: text, token ids, or a dict with the keys of one of those classes.
 PromptType = str | list[int] | TextPrompt | TokensPrompt | dict[str, Any]
 
 
@@ -109,15 +117,26 @@ def parse_prompt(prompt: PromptType, params: SamplingParams, priority: int = 0) 
     key = "prompt" if isinstance(prompt, str) else "prompt_token_ids"
     fields: dict[str, Any] = {**prompt} if isinstance(prompt, dict) else {key: prompt}
     text, ids, cache_salt = (fields.pop(name, None) for name in ("prompt", "prompt_token_ids", "cache_salt"))
+    images = _parse_multi_modal_data(fields.pop("multi_modal_data", None))
     reject_unsupported(**fields)
-    source: PromptSource
+    source: str | Prompt
     if isinstance(ids, Iterable) and not isinstance(ids, bytes):  # bytes would pass for a list of token ids
         source = Prompt(tuple(ids), text)
     elif ids is None and isinstance(text, str):
         source = text
     else:
         raise InvalidRequestError('a prompt is a string, {"prompt": ...} or {"prompt_token_ids": [...]}', "prompt")
-    return GenerationInput(prompts=[source], sampling=params, priority=priority, cache_salt=cache_salt)
+    prompts: list[PromptSource] = [ImagePrompt(source, images) if images else source]
+    return GenerationInput(prompts=prompts, sampling=params, priority=priority, cache_salt=cache_salt)
+
+
+def _parse_multi_modal_data(data: object) -> Sequence[object]:
+    if data is None:
+        return ()
+    if not isinstance(data, Mapping) or data.keys() - {"image"}:
+        raise InvalidRequestError('multi_modal_data must be {"image": one image or a list}', "multi_modal_data")
+    images = data.get("image")
+    return () if images is None else images if isinstance(images, list | tuple) else [images]
 
 
 def parse_pooling_prompt(prompt: PromptType) -> Any:

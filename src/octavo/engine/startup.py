@@ -41,11 +41,18 @@ from octavo.loader.lora import read_adapter
 from octavo.loader.speculation import is_downloaded
 from octavo.models import build_program
 from octavo.models.config import ModelConfig
+from octavo.models.encoder import ImageEncoder
 from octavo.text.chat_template import compile_template, load_chat_template, load_model_template
 from octavo.text.template_profile import chat_options
 from octavo.text.tokenizer import Tokenizer, find_tokenizer_file
 
 logger = logging.getLogger(__name__)
+
+
+def _check_local_media_path(settings: EngineSettings) -> None:
+    if (path := settings.allowed_local_media_path) and not Path(path).is_dir():
+        raise StartupError(f"--allowed-local-media-path must be a folder, but {path} is not one: check the path")
+
 
 # Each parses settings that do not depend on the model, and raises StartupError if they are invalid.
 _SETTINGS_CHECKS: tuple[Callable[[EngineSettings], object], ...] = (
@@ -55,6 +62,7 @@ _SETTINGS_CHECKS: tuple[Callable[[EngineSettings], object], ...] = (
     read_structured_config,
     read_pooler_config,
     check_kv_cache_dir,
+    _check_local_media_path,
     lambda settings: settings.chat_template and load_chat_template(settings.chat_template),
 )
 
@@ -124,6 +132,11 @@ def make_input_processor(assets: ModelAssets, settings: EngineSettings, capacity
     if pooling := config.pooling:
         head = load_head(build_program(config).head, checkpoint.weights, tokenizer, pooling.answer_tokens)
         pooler = Pooler(pooling, tokenizer, head, width=pooling.width(config.hidden_size), **sizes)
+    images = None
+    if isinstance(config.encoder, ImageEncoder):
+        from octavo.media.image_loader import ImageLoader  # with Pillow and aiohttp, which a text model does not need
+
+        images = ImageLoader(config.encoder, settings)
     return InputProcessor(
         tokenizer,
         template,
@@ -132,6 +145,7 @@ def make_input_processor(assets: ModelAssets, settings: EngineSettings, capacity
         adapters=adapters,
         pooler=pooler,
         recurrent=capacity.states > 0,
+        images=images,
         **sizes,
     )
 

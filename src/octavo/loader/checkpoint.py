@@ -191,6 +191,8 @@ def _read_config(folder: Path, settings: EngineSettings) -> ModelConfig:
     config = read_config(
         folder, settings.hf_overrides, settings.max_model_len, settings.runner, settings.mm_processor_kwargs
     )
+    if isinstance(config.encoder, ImageEncoder) and not settings.max_images:
+        config = replace(config, encoder=None)
     pooler = read_pooler_config(settings)
     config = apply_pooler_config(config, pooler)
     # Transformers' AutoModel downloads a model without modules.json, and many encoders need mean pooling.

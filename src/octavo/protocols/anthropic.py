@@ -35,15 +35,23 @@ from octavo.protocols.parsing import (
     thinking_variables,
     type_of,
 )
-from octavo.text.messages import Message, dump_json, require_tool_name, text_part, tool_reference_text
+from octavo.text.messages import (
+    Message,
+    dump_json,
+    image_part,
+    joined_if_text,
+    require_tool_name,
+    text_part,
+    tool_reference_text,
+)
 from octavo.text.template_profile import ReasoningEffort
 
-_TEXTS = ("text", "document", "search_result", "tool_reference")
+_CONTENT = ("text", "image", "document", "search_result", "tool_reference")
 # Blocks that only Anthropic's servers can use: encrypted reasoning, and the searches that they ran.
 _IGNORED = ("redacted_thinking", "server_tool_use", "web_search_tool_result", "tool_search_tool_result")
 _BLOCKS = {
     "system": ("text", "tool_addition", "tool_removal"),
-    "user": (*_TEXTS, "tool_result"),
+    "user": (*_CONTENT, "tool_result"),
     "assistant": ("text", "thinking", "tool_use", *_IGNORED),
 }
 # Type prefixes of the tools that Anthropic runs itself. A date follows each.
@@ -74,6 +82,18 @@ class _Document(msgspec.Struct):
 class _Source(msgspec.Struct):
     data: str = ""
     content: str | list[Any] = []
+
+
+class _Image(msgspec.Struct):
+    source: dict[str, Any]
+
+
+class _Base64Source(msgspec.Struct):
+    data: str
+
+
+class _UrlSource(msgspec.Struct):
+    url: str
 
 
 class _SearchResult(msgspec.Struct):
@@ -173,11 +193,13 @@ class _MessageConverter:
             self._called[use.id] = require_tool_name(use.name, f"{param}.name")
             message.setdefault("tool_calls", []).append(as_function(use.id, name=use.name, arguments=use.input))
         else:
-            message["content"].append(text_part(_text(kind, block, param)))
+            message["content"].append(_part(kind, block, param))
 
     def _add_result(self, result: _ToolResult, param: str) -> None:
-        text = "\n".join(_texts(result.content, f"{param}.content", _TEXTS))
-        content = f"Error: {text}" if result.is_error else text  # templates have no other place for it
+        blocks = {f"{param}.content[{position}]": block for position, block in enumerate(_blocks(result.content))}
+        content = joined_if_text([_part(type_of(block, _CONTENT, at), block, at) for at, block in blocks.items()])
+        if result.is_error:  # templates have no other place for it
+            content = f"Error: {content}" if isinstance(content, str) else [text_part("Error: "), *content]
         id = result.tool_use_id
         self._messages.append({"role": "tool", "content": content, "tool_call_id": id, "name": self._called.get(id)})
 
@@ -209,9 +231,18 @@ def _blocks(content: str | list[Any]) -> list[Any]:
     return [text_part(content)] if isinstance(content, str) else content
 
 
-def _texts(content: str | list[Any], param: str, kinds: tuple[str, ...] = ("text",)) -> list[str]:
+def _part(kind: str, block: object, param: str) -> dict[str, Any]:
+    if kind != "image":
+        return text_part(_text(kind, block, param))
+    source = parse_nested(block, _Image, param).source
+    if type_of(source, ("base64", "url"), param := f"{param}.source") == "url":
+        return image_part(parse_nested(source, _UrlSource, param).url)
+    return image_part(f"data:;base64,{parse_nested(source, _Base64Source, param).data}")
+
+
+def _texts(content: str | list[Any], param: str) -> list[str]:
     return [
-        _text(type_of(block, kinds, f"{param}[{position}]"), block, f"{param}[{position}]")
+        _text(type_of(block, ("text",), f"{param}[{position}]"), block, f"{param}[{position}]")
         for position, block in enumerate(_blocks(content))
     ]
 
@@ -324,9 +355,9 @@ def parse_messages(call: ApiCall) -> ParsedRequest:
 
 
 def _count_tokens(call: ApiCall, processor: InputProcessor) -> dict[str, int]:
-    require_countable(call.body_size)
+    require_countable(call.body_size, call.ctx.fields)
     chat = call.parse_body(CountTokensBody, _UNSUPPORTED).chat()
-    return {"input_tokens": len(processor.tokenize_chat(chat).token_ids)}
+    return {"input_tokens": len(processor.tokenize_chat(chat, load_images=call.load_images).token_ids)}
 
 
 def _rewrite_error(error: InvalidRequestError) -> Exception:

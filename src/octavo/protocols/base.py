@@ -18,7 +18,7 @@ from octavo.engine.output_processor import RequestState
 from octavo.protocols.body import UnknownFields, convert, unread_names
 from octavo.protocols.errors import ErrorFormatter, HttpError
 from octavo.protocols.response_store import ResponseStore
-from octavo.text.prompts import PromptEncoder
+from octavo.text.prompts import LoadImages, PromptEncoder
 from octavo.text.tokenizer import Tokenizer
 
 JSON = "application/json"
@@ -61,6 +61,7 @@ class ApiCall:
     created: int  # in Unix time
     load_seconds: float = 0.0  # spent waiting for the model to load
     save: Callable[[], None] | None = None  # set by a writer to store its response, which may block
+    load_images: LoadImages | None = None  # for a `TokenizerEndpoint` to pass on
 
     def parse_body(self, schema: type[_Body], unsupported: Mapping[str, tuple[Any, ...]] | None = None) -> _Body:
         """`unsupported` maps fields that would change the result to their harmless values. Others are rejected."""

@@ -5,7 +5,7 @@ import io
 import json
 import logging
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -15,7 +15,7 @@ from starlette.requests import ClientDisconnect, Request
 from octavo.core.errors import InvalidRequestError
 from octavo.protocols import large_json
 from octavo.protocols.errors import HttpError
-from octavo.text.messages import is_deeper_than
+from octavo.text.messages import IMAGE_PARTS, is_deeper_than
 
 logger = logging.getLogger(__name__)
 
@@ -33,28 +33,30 @@ _BYTES_PER_VALUE = 32  # the memory of a parsed value
 _PARSER = ThreadPoolExecutor(1, "octavo-body")  # more threads would only use more memory and contend for the GIL
 _SCAN_CHUNK_BYTES = 1 << 20
 _MAX_LOGGED_FIELDS = 256
+_IMAGE_DATA_KEYS = ("image_url", "image", "url", "source", "data")
 _Body = TypeVar("_Body", bound=msgspec.Struct)
 
 
-class _BodyMemory:
-    """The process's memory budget for large bodies. A request holds its share until its task ends."""
+class RequestMemory:
+    """The process's memory budget for large bodies, or for images. A request holds its share until its task ends."""
 
-    def __init__(self) -> None:
+    def __init__(self, contents: str) -> None:
+        self._contents = contents
         self._held: dict[asyncio.Task[Any], int] = {}
 
-    def reserve(self, size: int) -> None:
+    def reserve(self, size: int, limit: int) -> None:
         task = asyncio.current_task()
         assert task
         own, total = self._held.get(task, 0), sum(self._held.values())
-        if total + size > MAX_HELD_BYTES and total > own:
+        if total + size > limit and total > own:
             self._held.pop(task, None)  # now, or all the bodies being read would be rejected together
-            raise HttpError(503, f"large bodies are using all their memory ({MAX_HELD_BYTES} bytes): try again shortly")
+            raise HttpError(503, f"{self._contents} are using all their memory ({limit} bytes): try again shortly")
         if task not in self._held:
             task.add_done_callback(lambda ended: self._held.pop(ended, None))
         self._held[task] = own + size
 
 
-_BODY_MEMORY = _BodyMemory()
+_BODY_MEMORY = RequestMemory("large bodies")
 
 
 async def read_body(request: Request, limit: int, needs_json_type: bool = True) -> bytes:
@@ -69,7 +71,7 @@ async def read_body(request: Request, limit: int, needs_json_type: bool = True) 
             size = body.tell() + len(part)
             _check_size(limit, size)
             if size > LARGE_BYTES:
-                _BODY_MEMORY.reserve(len(part))
+                _BODY_MEMORY.reserve(len(part), MAX_HELD_BYTES)
             body.write(part)
     except ClientDisconnect:
         raise InvalidRequestError("the connection closed before the body was complete") from None
@@ -81,10 +83,29 @@ def _check_size(limit: int, size: int) -> None:
         raise HttpError(413, f"the body is larger than {limit} bytes: send less, or raise --max-body-bytes")
 
 
-def require_countable(size: int) -> None:
-    """Limit text to tokenize where max_model_len does not, since tokenizing takes time in proportion to size."""
+def require_countable(size: int, fields: dict[str, Any] | None = None) -> None:
+    """Limit text to tokenize where max_model_len does not, since tokenizing takes time in proportion to size.
+
+    The images in `fields` do not count.
+    """
+    images: list[str] = []
     if size > MAX_COUNTED_BYTES:
+        replace_images(fields, images.append)
+    if size - sum(map(len, images)) > MAX_COUNTED_BYTES:
         raise HttpError(413, f"a body to tokenize or truncate may have at most {MAX_COUNTED_BYTES} bytes: send less")
+
+
+def replace_images(value: Any, replacement: Callable[[str], object], in_image: bool = False) -> Any:
+    """A copy of a body or a part of one, in any protocol, with each image's URL or base64 replaced."""
+    if isinstance(value, list):
+        return [replace_images(item, replacement, in_image) for item in value]
+    if not isinstance(value, dict):
+        return replacement(value) if in_image and isinstance(value, str) else value
+    in_image = in_image or value.get("type") in IMAGE_PARTS
+    return {
+        key: replace_images(item, replacement, key == "images" or (in_image and key in _IMAGE_DATA_KEYS))
+        for key, item in value.items()
+    }
 
 
 async def read_fields(body: bytes) -> dict[str, Any]:
@@ -94,7 +115,7 @@ async def read_fields(body: bytes) -> dict[str, Any]:
         return await asyncio.to_thread(parse_object, body)
     run = asyncio.get_running_loop().run_in_executor
     containers, values = await run(_PARSER, _count_values, body)
-    _BODY_MEMORY.reserve(len(body) + values * _BYTES_PER_VALUE)
+    _BODY_MEMORY.reserve(len(body) + values * _BYTES_PER_VALUE, MAX_HELD_BYTES)
     return await run(_PARSER, _parse, body, containers)
 
 

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import msgspec
 
 from octavo.core.errors import InvalidRequestError
-from octavo.engine.inputs import ChatInput, EmbeddingInput, GenerationInput, InfillInput, PromptSource
+from octavo.engine.inputs import ChatInput, EmbeddingInput, GenerationInput, ImagePrompt, InfillInput, PromptSource
 from octavo.engine.pooling import PoolingParams
 from octavo.engine.sampling_params import StructuredOutputsParams
 from octavo.protocols.base import JSON, ApiCall, ApiProtocol, InferenceEndpoint, LengthFields, ParsedRequest
@@ -35,7 +35,7 @@ from octavo.protocols.parsing import (
     thinking_variables,
 )
 from octavo.protocols.writing import PoolingWriter
-from octavo.text.messages import Message, require_function
+from octavo.text.messages import Message, image_part, require_function, text_part
 from octavo.text.template_profile import ReasoningEffort
 from octavo.text.tokenizer import require_text
 
@@ -113,7 +113,7 @@ class _Message(msgspec.Struct):
     role: str
     content: str = ""
     thinking: str | None = None
-    images: list[Any] | None = None
+    images: list[str] = []
     tool_calls: list[Any] = []
     tool_name: str | None = None
     tool_call_id: str | None = None
@@ -125,8 +125,8 @@ def convert_messages(raw: list[Any]) -> list[Message]:
     unanswered: OrderedDict[str, str] = OrderedDict()  # the tool of each call, by its id
     for index, each in enumerate(raw):
         message = parse_nested(each, _Message, param := f"messages[{index}]")
-        reject_unless(message.images, ([],), f"{param}.images")
-        converted: Message = {"role": message.role.lower(), "content": message.content, "thinking": message.thinking}
+        content = _content(message.content, message.images)
+        converted: Message = {"role": message.role.lower(), "content": content, "thinking": message.thinking}
         if message.tool_calls:
             converted["tool_calls"] = calls = [
                 _call(call, f"call_{index}_{position}", f"{param}.tool_calls[{position}]")
@@ -140,6 +140,17 @@ def convert_messages(raw: list[Any]) -> list[Message]:
             converted |= {"tool_call_id": id, "name": unanswered.pop(id, message.tool_name)}
         messages.append(converted)
     return messages
+
+
+def _content(text: str, images: list[str]) -> str | list[Any]:
+    """As in Ollama, images go before the text."""
+    return (
+        [*(image_part(_data_url(image)) for image in images), *([text_part(text)] if text else [])] if images else text
+    )
+
+
+def _data_url(image: str) -> str:
+    return image if image.startswith("data:") else f"data:;base64,{image}"
 
 
 def _call(call: Any, default_id: str, param: str) -> dict[str, Any]:
@@ -204,6 +215,7 @@ class OllamaGenerateBody(_GenerationBody, kw_only=True):
     system: str = ""
     context: list[int] | None = None
     raw: bool = False
+    images: list[str] = msgspec.field(default_factory=list)
 
 
 class OllamaEmbedBody(OllamaBody, kw_only=True):
@@ -232,8 +244,10 @@ def parse_generate(call: ApiCall) -> ParsedRequest:
         raise InvalidRequestError(f"{extra} cannot be used with raw: leave it out, or set raw to false", extra)
     if body.suffix and body.system:
         raise InvalidRequestError("system cannot be used with suffix: leave it out", "system")
+    if body.suffix and body.images:
+        raise InvalidRequestError("images cannot be used with suffix: leave them out", "images")
     source = None
-    if body.prompt or body.suffix:
+    if body.prompt or body.suffix or body.images:
         source = body.to_input(_generate_prompt(body, has_template=bool(call.model.template)))
         source.prefix_token_ids = body.context or ()
     keep_alive = body.keep_alive_seconds()
@@ -245,9 +259,13 @@ def _generate_prompt(body: OllamaGenerateBody, has_template: bool) -> PromptSour
     if body.suffix:
         return InfillInput(body.prompt, body.suffix)
     if body.raw or not (has_template or body.system):
-        return body.prompt
-    messages = [{"role": "system", "content": require_text(body.system, "system")}] if body.system else []
-    return body.chat([*messages, {"role": "user", "content": require_text(body.prompt, "prompt")}])
+        return ImagePrompt(body.prompt, list(map(_data_url, body.images))) if body.images else body.prompt
+    messages: list[Message] = (
+        [{"role": "system", "content": require_text(body.system, "system")}] if body.system else []
+    )
+    return body.chat(
+        [*messages, {"role": "user", "content": _content(require_text(body.prompt, "prompt"), body.images)}]
+    )
 
 
 def parse_embed(call: ApiCall) -> ParsedRequest:
@@ -295,7 +313,7 @@ PROTOCOL = ApiProtocol(
             body=OllamaGenerateBody,
             response_types={JSON: dict, _NDJSON: dict},
             parse=parse_generate,
-            param_names=_OPTION_NAMES | {"messages": "prompt"},
+            param_names=_OPTION_NAMES | {"messages": "prompt", "multi_modal_data": "images"},
             streams=True,
             lengths=_LENGTHS,
         ),

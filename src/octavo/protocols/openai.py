@@ -313,7 +313,7 @@ def parse_completion(call: ApiCall) -> ParsedRequest:
 def _parse_body(call: ApiCall, schema: type[_Body]) -> _Body:
     body = call.parse_body(schema, _UNSUPPORTED)
     if body.truncate_prompt_tokens is not None:
-        require_countable(call.body_size)
+        require_countable(call.body_size, call.ctx.fields)
     if body.stream_options and not body.stream:
         raise InvalidRequestError("stream_options needs stream to be true", "stream_options")
     if body.prompt_logprobs and body.stream:

@@ -14,12 +14,15 @@ from octavo.protocols.parsing import (
     hosted_tool_required,
     only_allowed,
     parse_nested,
+    reject_unless,
     type_of,
 )
 from octavo.text.messages import (
     CUSTOM_INPUT,
     Message,
     dump_json,
+    image_part,
+    joined_if_text,
     parse_tool,
     require_tool_name,
     text_part,
@@ -138,7 +141,7 @@ _CALLS = ("function_call", "custom_tool_call", "tool_search_call")
 _RESULTS = ("function_call_output", "custom_tool_call_output", "tool_search_output")
 _NO_MESSAGE = ("additional_tools", "web_search_call")  # the latter ran on another server, and holds no results
 _ITEMS = ("message", "reasoning", *_CALLS, *_RESULTS, *_NO_MESSAGE, "item_reference")
-_PARTS = ("input_text", "output_text", "text", "refusal")
+_PARTS = ("input_text", "output_text", "text", "refusal", "input_image")
 
 
 class _Message(msgspec.Struct):
@@ -214,12 +217,12 @@ def convert_items(items: Iterable[Any], earlier: list[Message]) -> list[Message]
         if kind in _RESULTS:
             answer = None
             result = _result(kind, item, param)
-            content, id = "\n".join(_texts(result.output, f"{param}.output")), result.call_id
+            content, id = joined_if_text(_parts(result.output, f"{param}.output")), result.call_id
             name = called.get(id, result.name)
             messages.append({"role": "tool", "content": content, "tool_call_id": id, "name": name})
         elif kind == "message" and (message := parse_nested(item, _Message, param)).role != "assistant":
             answer = None
-            messages.append({"role": message.role, "content": _parts(message, param)})
+            messages.append({"role": message.role, "content": _parts(message.content, f"{param}.content")})
         else:
             # An answer reasons only at its start, and its text is in one piece unless calls stand between.
             if answer is None or kind == "reasoning" or (kind == "message" and _is_plain(answer)):
@@ -239,7 +242,7 @@ def _is_plain(answer: Message) -> bool:
 
 def _add(answer: Message, kind: str, item: object, called: dict[str, str], param: str) -> None:
     if kind == "message":
-        answer["content"] += _parts(parse_nested(item, _Message, param), param)
+        answer["content"] += _parts(parse_nested(item, _Message, param).content, f"{param}.content")
     elif kind == "reasoning":
         reasoning = parse_nested(item, _Reasoning, param)
         texts = _texts(reasoning.content, f"{param}.content", ("reasoning_text",))
@@ -268,15 +271,20 @@ def _result(kind: str, item: object, param: str) -> _Result:
     return _Result("\n".join(map(tool_reference_text, names)) or "No tool was found.", search.call_id)
 
 
-def _parts(message: _Message, param: str) -> list[dict[str, str]]:
-    return list(map(text_part, _texts(message.content, f"{param}.content")))
-
-
-def _texts(content: str | list[Any], param: str, kinds: tuple[str, ...] = _PARTS) -> list[str]:
+def _parts(content: str | list[Any], param: str, kinds: tuple[str, ...] = _PARTS) -> list[dict[str, Any]]:
     if isinstance(content, str):
-        return [content]
-    texts = []
+        return [text_part(content)]
+    parts = []
     for position, part in enumerate(content):
-        key = "refusal" if type_of(part, kinds, f"{param}[{position}]") == "refusal" else "text"
-        texts.append(require_text(part.get(key), f"{param}[{position}].{key}"))
-    return texts
+        kind = type_of(part, kinds, part_param := f"{param}[{position}]")
+        if kind == "input_image":
+            reject_unless(part.get("file_id"), (), f"{part_param}.file_id")
+            parts.append(image_part(require_text(part.get("image_url"), f"{part_param}.image_url")))
+        else:
+            key = "refusal" if kind == "refusal" else "text"
+            parts.append(text_part(require_text(part.get(key), f"{part_param}.{key}")))
+    return parts
+
+
+def _texts(content: list[Any], param: str, kinds: tuple[str, ...]) -> list[str]:
+    return [part["text"] for part in _parts(content, param, kinds)]

@@ -45,7 +45,7 @@ class Detokenized(msgspec.Struct):
 
 
 def _tokenize(call: ApiCall, processor: InputProcessor) -> Tokenized:
-    require_countable(call.body_size)
+    require_countable(call.body_size, call.ctx.fields)
     body, tokenizer = call.parse_body(TokenizeBody), processor.tokenizer
     if (body.prompt is None) == (body.messages is None):
         raise InvalidRequestError("give either prompt or messages", "prompt")
@@ -59,7 +59,7 @@ def _tokenize(call: ApiCall, processor: InputProcessor) -> Tokenized:
             add_generation_prompt=body.add_generation_prompt,
             continue_final_message=body.continue_final_message,
         )
-        tokens = list(processor.tokenize_chat(chat, bool(body.add_special_tokens)).token_ids)
+        tokens = list(processor.tokenize_chat(chat, bool(body.add_special_tokens), call.load_images).token_ids)
     elif body.prompt:
         tokens = list(processor.long_prompts.from_text(body.prompt, body.add_special_tokens is not False).token_ids)
     else:

@@ -13,14 +13,16 @@ from xxhash import xxh3_64_hexdigest
 from octavo.admission.context import RequestCost
 from octavo.admission.tenants import Tenant
 from octavo.protocols.base import InferenceEndpoint, without_billing_header
+from octavo.protocols.body import replace_images
 from octavo.router.policy import BYTES_PER_TOKEN, PrefixHashes, hash_prefix
 
 # Fields of every protocol, in the order in which they appear in a prompt. The first group is common to all the
 # prompts of a request, and each field of the second may list several prompts.
 _COMMON_FIELDS = ("tools", "system", "instructions", "query", "queries", "text_1", "data_1", "messages")
 _PROMPT_FIELDS = ("prompt", "input", "inputs", "documents", "items", "text_2", "data_2")
-_BASE64_MEDIA = re.compile(rb";base64,[\w+/=]+")  # for replicas that accept images
+_BASE64_MEDIA = re.compile(rb";base64,[\w+/=]+")  # audio or a file, for replicas that accept them
 _TOKENS_PER_MEDIA = 1024
+_TOKENS_PER_IMAGE = 256  # a low guess, since a replica corrects it, and a high one could exceed a rate limit
 
 
 class RequestEstimate(NamedTuple):
@@ -39,6 +41,8 @@ def estimate_request(
     if "system" in fields:
         fields = fields | {"system": without_billing_header(fields["system"])}
     common = [segment for name in _COMMON_FIELDS if name in fields for segment in _segments(fields[name])]
+    if isinstance(images := fields.get("images"), list):  # of Ollama's /api/generate
+        common += [_image_placeholder(image).encode() for image in images if isinstance(image, str)]
     given = [prompt for name in _PROMPT_FIELDS if name in fields for prompt in _split_prompts(fields[name])]
     prompts = [list(_segments(prompt)) for prompt in given] or [[]]
     common_bytes = sum(map(len, common))
@@ -72,6 +76,8 @@ def _segments(value: Any) -> Iterator[bytes]:
             yield item.encode(errors="replace")
         else:
             encoded = _encode_json(item)
+            if b"image" in encoded:
+                encoded = _encode_json(replace_images(item, _image_placeholder))
             yield _BASE64_MEDIA.sub(_media_placeholder, encoded) if b";base64," in encoded else encoded
 
 
@@ -81,6 +87,10 @@ def _encode_json(item: Any) -> bytes:
         return msgspec.json.encode(item)
     except (UnicodeEncodeError, OverflowError):
         return json.dumps(item).encode()
+
+
+def _image_placeholder(image: str) -> str:
+    return xxh3_64_hexdigest(image.encode(errors="replace")).ljust(BYTES_PER_TOKEN * _TOKENS_PER_IMAGE)
 
 
 def _media_placeholder(media: re.Match[bytes]) -> bytes:

@@ -47,6 +47,9 @@ def fingerprint(source: object, processed: ProcessedInput) -> ChatFingerprint | 
         return None
     starts = range(0, len(ids) - _CHUNK_TOKENS + 1, _CHUNK_TOKENS)
     chunks = array("q", (hash(ids[start : start + _CHUNK_TOKENS]) for start in starts))
+    for item in processed.states[0].prompt.media:  # all images have the same tokens
+        if (index := item.start // _CHUNK_TOKENS) < len(chunks):
+            chunks[index] = hash((chunks[index], item.digest))
     roles = [message["role"] for message in messages]
     hashes = array("Q", map(_hash, messages))
     return ChatFingerprint(source.cache_salt or "", len(ids), chunks, _hash(chat.tools or []), hashes, roles)

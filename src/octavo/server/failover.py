@@ -63,7 +63,7 @@ def replay(writer: ResponseWriter, states: list[RequestState], history: bytes, v
         raise HttpError(
             409,
             "cannot resume the stream: this replica tokenizes the prompt differently; check that all replicas have "
-            "the same model and chat template",
+            "the same model and chat template, and that no image has changed",
         )
     for step in steps:
         if step.choice >= len(states) or step.finish not in (None, *get_args(FinishReason)):
@@ -87,4 +87,6 @@ def _fingerprint(states: list[RequestState]) -> int:
     digest = xxh3_64()
     for prompt in {id(state.prompt): state.prompt for state in states}.values():
         digest.update(array("i", prompt.token_ids))
+        for item in prompt.media:  # a URL may give another image by now
+            digest.update(item.digest)
     return digest.intdigest()

@@ -25,6 +25,7 @@ from octavo.core.errors import EngineError, InvalidRequestError
 from octavo.core.events import QUEUE_TIMED_OUT, TTFT_REJECTED
 from octavo.core.lora import LoRAAdapter
 from octavo.core.request import Request as EngineRequest
+from octavo.engine.async_images import AsyncImages
 from octavo.engine.input_processor import InputProcessor, ProcessedInput, Task
 from octavo.engine.inputs import GenerationInput
 from octavo.engine.output_processor import RequestGroup, RequestState
@@ -40,7 +41,7 @@ from octavo.protocols.base import (
     TokenizerEndpoint,
     requested_model,
 )
-from octavo.protocols.body import read_body, read_fields
+from octavo.protocols.body import RequestMemory, read_body, read_fields
 from octavo.protocols.errors import EXPECTED_ERRORS, HttpError, model_not_allowed
 from octavo.protocols.stream import ResponseStream, interruptible, note_failure, watch_for_disconnect
 from octavo.router import wire
@@ -55,10 +56,12 @@ from octavo.server.offload import MAX_INLINE_CHOICES, offload, run_input_work, r
 from octavo.text.tokenizer import require_text
 
 MAX_OUTPUT_LOGPROBS = 1 << 23  # that the choices of one request hold together, if there are several
+MAX_HELD_IMAGE_BYTES = 2 << 30  # by the downloads and the tiles of all requests together
 
 _MAX_WRITE_BYTES = 256 << 10  # after about so many bytes, other requests get a turn on the event loop
 _MAX_UNREPORTED_TOKENS = 64  # of a single choice, between two reports to the admission controller
 _REPORT_INTERVAL = 0.25  # seconds; the record of usage is only as recent as the last report
+_IMAGE_MEMORY = RequestMemory("images")
 
 
 def handler_for(server: ModelServer, protocol: ApiProtocol, endpoint: Endpoint) -> ASGIApp:
@@ -115,11 +118,21 @@ async def _handle_tokenizer(
         entry, adapter = _find_model(server, ctx, endpoint.tasks)
         processor = entry.input_processor
         call = ApiCall(server, ctx, processor, _served_name(entry, adapter), len(body), int(time.time()))
+        images = _request_images(ctx, processor)
+        call.load_images = images.get
         with endpoint.translating_errors():
-            response = await offload(ctx, lambda: msgspec.json.encode(endpoint.handle(call, processor)), len(body))
+            response = await images.supply(
+                lambda: offload(ctx, lambda: msgspec.json.encode(endpoint.handle(call, processor)), len(body))
+            )
     finally:
         watcher.cancel()
     await _send_json(send, response, {})
+
+
+def _request_images(ctx: RequestContext, processor: InputProcessor) -> AsyncImages:
+    reserve = partial(_IMAGE_MEMORY.reserve, limit=MAX_HELD_IMAGE_BYTES)
+    namespace = ctx.tenant.namespace(salt if isinstance(salt := ctx.fields.get("cache_salt"), str) else "")
+    return AsyncImages(processor, namespace, reserve, partial(interruptible, ctx))
 
 
 class _Prepared(NamedTuple):
@@ -151,6 +164,7 @@ class InferenceHandler:
         ctx.model = ctx.served_model = _served_name(self._entry, self._adapter)
         created = self._gateway.created if self._gateway else int(time.time())
         self._call = ApiCall(server, ctx, self._entry.input_processor, ctx.model, body_size, created)
+        self._images = _request_images(ctx, self._entry.input_processor)
 
     async def run(self, send: Send) -> bytes:
         """Returns the last bytes of the response. Raises on failure, unless the stream has already opened."""
@@ -217,7 +231,7 @@ class InferenceHandler:
     async def _prepare(self, processor: InputProcessor) -> _Prepared:
         work = partial(self._parse_and_process, processor)
         size = self._call.body_size + len(self._history)
-        return await run_input_work(self._ctx, work, size, self._protocol, self._endpoint)
+        return await self._images.supply(lambda: run_input_work(self._ctx, work, size, self._protocol, self._endpoint))
 
     def _parse_and_process(self, processor: InputProcessor) -> _Prepared:
         """May run on any thread."""
@@ -232,7 +246,7 @@ class InferenceHandler:
                 source.priority = priority
             if isinstance(source, GenerationInput):
                 self._admission.check_capacity(source.num_choices)  # a full queue is not worth tokenizing for
-            processed = processor.process(source, self._adapter, cap) if source else ProcessedInput()
+            processed = processor.process(source, self._adapter, cap, self._images.get) if source else ProcessedInput()
             writer = parsed.make_writer(processed)
         if processed.capped:
             ctx.headers[CAP_HEADER] = str(cap)

@@ -86,6 +86,7 @@ def _openai_details(entry: ModelEntry) -> dict[str, Any]:
         device, precision = info.device, info.precision
     return {
         "max_model_len": entry.input_processor.context,
+        "max_images": images.max_images if (images := entry.input_processor.images) else 0,
         "device": device,
         "precision": precision,
         "sampling_defaults": entry.input_processor.defaults.sampling,
@@ -289,6 +290,7 @@ def _capabilities(entry: ModelEntry, info: ModelInfo) -> list[str]:
     template, settings = info.chat_template, entry.settings
     supported = {
         "completion": True,
+        "vision": entry.input_processor.images,
         "tools": template and settings.enable_auto_tool_choice,
         "insert": entry.input_processor.infill,
         "thinking": template and (settings.reasoning_parser or detect_reasoning_parser(template)),

@@ -9,6 +9,7 @@ from typing import Any
 
 from octavo.admission.context import RequestContext
 from octavo.config.server_settings import FrontendSettings
+from octavo.protocols.body import replace_images
 
 VERSION = 1  # of the JSON line
 
@@ -84,8 +85,14 @@ def _quoted(value: object) -> object:
     return _as_json(value) if isinstance(value, str) and not _needs_no_quotes(value) else value
 
 
+def _shortened(image: str) -> str:
+    """Base64 would fill the log, and a URL may hold credentials."""
+    return f"(an image of {len(image)} characters)"
+
+
 def _prompt(body: dict[str, Any]) -> str:
     """A single string is logged as it is, and anything else as JSON."""
     parts = {name: body[name] for name in _PROMPT_FIELDS if body.get(name) is not None}
+    parts = replace_images(parts, _shortened)
     prompt = next(iter(parts.values())) if len(parts) == 1 else parts or ""
     return prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False, default=repr)

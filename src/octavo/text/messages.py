@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from octavo.core.errors import InvalidRequestError
+from octavo.text.images import image_reference
 from octavo.text.tokenizer import require_text
 
 Message = dict[str, Any]
@@ -19,6 +20,9 @@ MAX_ARGUMENT_NESTING = 64
 _ROLES = (*SYSTEM_ROLES, "user", "assistant", *TOOL_RESULT_ROLES)
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _REASONING_KEYS = {"thinking": "thinking", "reasoning": "text", "redacted_thinking": None}  # the last is encrypted
+# The types of an image part, and the keys that may hold the image: OpenAI's, vLLM's and Transformers'.
+IMAGE_PARTS = ("image_url", "input_image", "image_pil", "image")
+_IMAGE_KEYS = ("image_url", "image_pil", "image", "url")
 
 MAX_TOOLS = 1024
 MAX_TOOL_CHARACTERS = 1 << 21  # of all definitions together, as JSON
@@ -109,6 +113,15 @@ def text_part(text: str) -> dict[str, str]:
     return {"type": "text", "text": text}
 
 
+def image_part(url: str) -> dict[str, Any]:
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def joined_if_text(parts: list[dict[str, Any]]) -> str | list[dict[str, Any]]:
+    """For a tool's result, which some templates take only as a string."""
+    return "\n".join(part["text"] for part in parts) if all("text" in part for part in parts) else parts
+
+
 def thinking_part(text: str) -> dict[str, str]:
     return {"type": "thinking", "thinking": text}
 
@@ -123,14 +136,19 @@ def tool_reference_text(name: str) -> str:
     return f"The tool {name} is available."
 
 
-def normalize_messages(messages: object, knows_developer: bool, keep_parts: bool = False) -> list[Message]:
-    """Content becomes a string unless `keep_parts` is set, and tool-call arguments become dicts."""
+def normalize_messages(
+    messages: object, knows_developer: bool, keep_parts: bool = False, images: list[object] | None = None
+) -> list[Message]:
+    """Content becomes a string unless `keep_parts` is set, and tool-call arguments become dicts.
+
+    Each image is appended to `images`, and leaves a reference in the text. Without that list, it is left out.
+    """
     if not isinstance(messages, list | tuple) or not messages:
         raise InvalidRequestError("messages must be a list of at least one message", "messages")
     if len(messages) > MAX_MESSAGES:
         raise InvalidRequestError(f"there are {len(messages)} messages: send at most {MAX_MESSAGES}", "messages")
     normalized = [
-        _normalize_message(message, f"messages[{index}]", keep_parts) for index, message in enumerate(messages)
+        _normalize_message(message, f"messages[{index}]", keep_parts, images) for index, message in enumerate(messages)
     ]
     if knows_developer or all(message["role"] != "developer" for message in normalized):
         return normalized
@@ -150,7 +168,7 @@ def normalize_documents(documents: object) -> list[dict[str, Any]]:
     return list(documents)
 
 
-def _normalize_message(message: object, param: str, keep_parts: bool) -> Message:
+def _normalize_message(message: object, param: str, keep_parts: bool, images: list[object] | None) -> Message:
     if not isinstance(message, dict):
         raise InvalidRequestError(f"{param} must be an object with a role and content", param)
     if message.get("role") not in _ROLES:
@@ -161,7 +179,8 @@ def _normalize_message(message: object, param: str, keep_parts: bool) -> Message
     if message.get("content") is None and message["role"] != "assistant":
         raise InvalidRequestError(f"{param}.content is missing", f"{param}.content")
     normalized = {key: value for key, value in message.items() if value is not None and key != "tool_calls"}
-    normalized["content"], thinking = _split_content(normalized.get("content", ""), f"{param}.content", keep_parts)
+    content = normalized.get("content", "")
+    normalized["content"], thinking = _split_content(content, f"{param}.content", keep_parts, images)
     if calls := message.get("tool_calls"):
         if message["role"] != "assistant" or not isinstance(calls, list | tuple):
             raise InvalidRequestError(
@@ -211,19 +230,32 @@ def _parse_arguments(given: object, param: str) -> dict[str, Any]:
     return decoded
 
 
-def _split_content(content: object, param: str, keep_parts: bool) -> tuple[str | list[dict[str, str]], str]:
+def _split_content(
+    content: object, param: str, keep_parts: bool, images: list[object] | None
+) -> tuple[str | list[dict[str, str]], str]:
     """Split content into its text and its reasoning, which templates expect in separate fields."""
     if not isinstance(content, list | tuple):
         return require_text(content, param), ""
     texts, reasoning = [], []
     for index, part in enumerate(content):
-        if not (isinstance(part, dict) and str(part.get("type")) in _REASONING_KEYS):
+        if isinstance(part, dict) and part.get("type") in IMAGE_PARTS:
+            if images is not None:
+                texts.append(image_reference(len(images)))
+                images.append(_image_source(part, f"{param}[{index}]"))
+        elif not (isinstance(part, dict) and str(part.get("type")) in _REASONING_KEYS):
             texts.append(_part_text(part, f"{param}[{index}]"))
         elif key := _REASONING_KEYS[part["type"]]:
             given = part.get(key)
             pieces = given if isinstance(given, list) else [given]  # Mistral's clients send a list of text parts
             reasoning += [_part_text(piece, f"{param}[{index}].{key}") for piece in pieces]
     return list(map(text_part, texts)) if keep_parts and texts else "\n".join(texts), "\n".join(reasoning)
+
+
+def _image_source(part: dict[str, Any], param: str) -> object:
+    given = next((part[key] for key in _IMAGE_KEYS if part.get(key) is not None), None)
+    if (source := given.get("url") if isinstance(given, dict) else given) is None:
+        raise InvalidRequestError(f'{param}.image_url must be {{"url": ...}}', f"{param}.image_url")
+    return source
 
 
 def _part_text(part: object, param: str) -> str:
@@ -233,7 +265,8 @@ def _part_text(part: object, param: str) -> str:
     if kind == "tool_reference":
         return tool_reference_text(require_text(part.get("name", part.get("tool_name")), f"{param}.name"))
     if kind not in _TEXT_KEYS:
-        raise InvalidRequestError(f"{param}.type is {kind[:40]!a}, but only text parts are supported", f"{param}.type")
+        message = f"{param}.type is {kind[:40]!a}, but only text and image parts are supported"
+        raise InvalidRequestError(message, f"{param}.type")
     return require_text(part.get(_TEXT_KEYS[kind]), f"{param}.{_TEXT_KEYS[kind]}")
 
 

@@ -11,6 +11,8 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 from octavo.core.errors import ContextLengthError, InvalidRequestError, UnsuitableModelError
+from octavo.core.media import MediaItem, ProcessedImage
+from octavo.text.images import ImageTokens, PlacedImage, count_repeats, expand_position, in_prompt_order
 from octavo.text.messages import (
     SYSTEM_ROLES,
     TOOL_RESULT_ROLES,
@@ -29,6 +31,7 @@ from octavo.text.tokenizer import Tokenizer, require_text
 logger = logging.getLogger(__name__)
 
 Ids = Sequence[int]
+LoadImages = Callable[[Sequence[object]], Sequence[ProcessedImage]]
 
 # An over-long prompt is tokenized to its end, so that the error can give its length. That is skipped if the text is
 # longer than this, and also longer than the context at a typical number of characters per token.
@@ -40,11 +43,31 @@ class Prompt(NamedTuple):
     token_ids: tuple[int, ...]
     text: str | None  # None if the request gave token ids
     snapshot_positions: tuple[int, ...] = ()  # where later prompts will part from this one
+    images: tuple[PlacedImage, ...] = ()
+
+    @property
+    def media(self) -> tuple[MediaItem, ...]:
+        return tuple(tile for image in self.images for tile in image.tiles)
+
+    def truncated(self, keep: int, keep_end: bool) -> "Prompt":
+        """At most `keep` tokens. An image that would be cut is dropped whole."""
+        start, end = (len(self.token_ids) - keep, len(self.token_ids)) if keep_end else (0, keep)
+        for image in self.images:
+            start = image.end if image.start < start < image.end else start
+        for image in reversed(self.images):
+            end = image.start if image.start < end < image.end else end
+        if start >= end:
+            message = f"truncate_prompt_tokens is {keep}, which is less than an image's tokens: raise it"
+            raise InvalidRequestError(message, "truncate_prompt_tokens")
+        images = (image.moved(-start) for image in self.images if start <= image.tiles[0].start < end)
+        return Prompt(self.token_ids[start:end], None, images=tuple(images))
 
 
 class _EncodedChat(NamedTuple):
     messages: list[Message]
-    ids: Ids
+    ids: Ids  # with one placeholder for each tile
+    length: int  # with all the placeholders
+    images: Sequence[ProcessedImage]
     escaped: str
     text: str
     token_limit: float  # if there are more ids than this, tokenization may have stopped early
@@ -77,6 +100,7 @@ class PromptEncoder:
         context: int,
         parse_control_tokens: bool,
         options: ChatOptions | None = None,
+        image_tokens: ImageTokens | None = None,
     ) -> None:
         self.options = options or ChatOptions()
         self._cached_profile = lru_cache(maxsize=8)(self._build_profile)
@@ -84,8 +108,11 @@ class PromptEncoder:
         self._template = template
         self._vocab_size = vocabulary
         self._max_model_len = context
-        self._parse_control_tokens = parse_control_tokens
-        self._escaper = SpecialTokenEscaper(tokenizer)
+        self._image_tokens = image_tokens
+        self._escapes = not parse_control_tokens or image_tokens is not None  # text must never pass for an image
+        self._escaper = SpecialTokenEscaper(
+            tokenizer, image_tokens.reserved if image_tokens else (), parse_control_tokens
+        )
         self._warned_of_double_bos = False
         self._counting_limit: int | None = None
         self._truncate_to: int | None = None
@@ -123,6 +150,19 @@ class PromptEncoder:
         ids = self._tokenizer.encode(text, add_special_tokens, token_limit=token_limit, from_end=self._truncate_left)
         return Prompt(self._validate(ids, "prompt", token_limit), text)
 
+    def with_images(self, prompt: str | Prompt, images: Sequence[ProcessedImage], add_special_tokens: bool) -> Prompt:
+        """For a text or token ids that have the model's marker for each image."""
+        tokens = self._image_tokens
+        assert tokens
+        if isinstance(prompt, Prompt):
+            ids = tokens.insert_tiles(require_token_ids(prompt.token_ids, self._vocab_size, "prompt"), images)
+            return self._expand(ids, prompt.text, images, "prompt", math.inf)
+        if (text := tokens.with_references(require_text(prompt, "prompt"), range(len(images)))) is None:
+            raise tokens.mismatch(len(images))
+        token_limit = self._token_limit(prompt, has_images=True)
+        ids = self._tokenizer.encode(tokens.with_tiles(text, images), add_special_tokens, token_limit=token_limit)
+        return self._expand(ids, prompt, images, "prompt", token_limit)
+
     def from_chat(
         self,
         messages: object,
@@ -136,42 +176,57 @@ class PromptEncoder:
         documents: object = None,
         content_format: str = "auto",
         find_snapshots: bool = False,
+        load_images: LoadImages | None = None,
     ) -> Prompt:
         if add_generation_prompt and continue_final_message:
             raise InvalidRequestError(
                 "continue_final_message needs add_generation_prompt to be false", "continue_final_message"
             )
         profile = self.profile(template, content_format)
+        sources: list[object] = []
         chat = Chat(
-            normalize_messages(messages, profile.template.knows_developer, keep_parts=profile.content_parts != "never"),
+            normalize_messages(messages, profile.template.knows_developer, profile.content_parts != "never", sources),
             [tool.definition for tool in parse_tools(tools)] if tools else [],
             normalize_documents(documents) if documents else [],
             (template_kwargs or {}) | {"add_generation_prompt": add_generation_prompt},
         )
-        if not self._parse_control_tokens:
+        if sources and load_images is None:
+            raise InvalidRequestError("images cannot be used here: leave them out", "messages")
+        images = load_images(sources) if sources and load_images else ()
+        image_tokens = self._image_tokens if images else None
+        if self._escapes:
             chat = chat._replace(messages=list(map(self._join_split_special_tokens, chat.messages)))
             chat = Chat(*self._escaper.escape(chat))
 
+        def with_tiles(escaped: str) -> str:
+            return image_tokens.with_tiles(escaped, images) if image_tokens else escaped
+
+        def unescape(escaped: str) -> str:
+            return self._escaper.unescape(with_tiles(escaped))
+
         def tokenize(escaped: str, token_limit: float = math.inf) -> Ids:
-            ids = self._escaper.encode(escaped, token_limit, self._truncate_left)
+            ids = self._escaper.encode(with_tiles(escaped), token_limit, self._truncate_left)
             return self._tokenizer.single_special_tokens.around(ids) if add_special_tokens else ids
 
         def encode(kept: list[Message], token_limit: float | None = None) -> _EncodedChat:
             escaped = render_chat(profile, chat._replace(messages=kept), continue_final_message=continue_final_message)
             text = require_text(self._escaper.unescape(escaped), "messages")
-            token_limit = token_limit or self._token_limit(text)
-            return _EncodedChat(kept, tokenize(escaped, token_limit), escaped, text, token_limit)
+            token_limit = token_limit or self._token_limit(text, bool(images))
+            ids, shown = tokenize(escaped, token_limit), in_prompt_order(escaped, images) if images else ()
+            text = image_tokens.with_markers(text) if image_tokens else text
+            return _EncodedChat(kept, ids, len(ids) + count_repeats(shown), shown, escaped, text, token_limit)
 
         max_len = self._drop_turns_above
         encoded = _drop_oldest_turns(chat.messages, encode, max_len) if max_len else encode(chat.messages)
-        ids = self._validate(encoded.ids, "messages", encoded.token_limit)
-        if not find_snapshots or len(ids) > encoded.token_limit:
-            return Prompt(ids, encoded.text)
+        prompt = self._expand(encoded.ids, encoded.text, encoded.images, "messages", encoded.token_limit)
+        if not find_snapshots or len(encoded.ids) > encoded.token_limit:
+            return prompt
         prefixes = shared_prefixes(
             profile, chat._replace(messages=encoded.messages), encoded.escaped, continue_final_message
         )
-        counts = count_prefix_tokens(self._tokenizer, ids, encoded.text, prefixes, self._escaper.unescape, tokenize)
-        return Prompt(ids, encoded.text, counts)
+        text = unescape(encoded.escaped) if images else encoded.text
+        counts = count_prefix_tokens(self._tokenizer, tuple(encoded.ids), text, prefixes, unescape, tokenize)
+        return prompt._replace(snapshot_positions=tuple(expand_position(count, prompt.images) for count in counts))
 
     def profile(self, template: str | None = None, content_format: str = "auto") -> TemplateProfile:
         """The profile of the given chat template, or by default of the model's."""
@@ -184,7 +239,7 @@ class PromptEncoder:
 
     def _build_profile(self, source: str, content_format: str) -> TemplateProfile:
         options = self.options if content_format == "auto" else replace(self.options, content_format=content_format)
-        return TemplateProfile(require_text(source, "chat_template"), self._tokenizer, options)
+        return TemplateProfile(require_text(source, "chat_template"), self._tokenizer, options, self._image_tokens)
 
     def _join_split_special_tokens(self, message: Message) -> Message:
         """Join content parts if a special token spans them, so that it is found and escaped."""
@@ -197,12 +252,23 @@ class PromptEncoder:
     def _max_prompt_len(self) -> int:
         return self._counting_limit or self._max_model_len - 1
 
-    def _token_limit(self, text: str) -> float:
+    def _token_limit(self, text: str, has_images: bool = False) -> float:
         """The number of tokens after which tokenization may stop."""
         if self._truncate_to:
-            return self._truncate_to
+            return math.inf if has_images else self._truncate_to  # it must not stop inside an image
         far_too_long = len(text) > max(_MAX_FULLY_COUNTED_CHARS, _TYPICAL_CHARS_PER_TOKEN * self._max_prompt_len)
         return self._max_prompt_len if far_too_long else math.inf
+
+    def _expand(
+        self, ids: Ids, text: str | None, images: Sequence[ProcessedImage], param: str, token_limit: float
+    ) -> Prompt:
+        """Give each tile all its placeholders, and validate the result."""
+        if not (images and self._image_tokens):
+            return Prompt(self._validate(ids, param, token_limit), text)
+        if len(ids) > token_limit:
+            raise self._too_long(len(ids), param, exact=False)
+        expanded, placed = self._image_tokens.expand(ids, images)
+        return Prompt(self._validate(expanded, param), text, images=tuple(placed))
 
     def _validate(self, ids: Collection[Any], param: str, token_limit: float = math.inf) -> tuple[int, ...]:
         if not ids:
@@ -240,7 +306,7 @@ def _drop_oldest_turns(
     @cache
     def if_it_fits(start: int) -> _EncodedChat | None:
         encoded = encode(_messages_from(messages, start), max_len)
-        return encoded if len(encoded.ids) <= max_len else None
+        return encoded if encoded.length <= max_len else None
 
     if whole := if_it_fits(0):
         return whole

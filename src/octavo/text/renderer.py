@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from octavo.core.cancellation import check_cancelled
 from octavo.core.errors import InvalidRequestError
 from octavo.text.chat_template import TemplateLimitError
+from octavo.text.images import IMAGE_REFERENCE
 from octavo.text.messages import SYSTEM_ROLES, TOOL_RESULT_ROLES, Message, text_of, text_part, thinking_part
 from octavo.text.template_profile import TemplateProfile, inline_tool_calls
 from octavo.text.tool_loops import preserve_tool_loops
@@ -56,17 +57,57 @@ class _Layout(IntEnum):
 
 
 def render_chat(profile: TemplateProfile, chat: Chat, *, continue_final_message: bool) -> str:
+    """The result has the same image references as the messages."""
+
     def render(layout: _Layout) -> str:
         variables = _template_variables(profile, chat, layout)
+        images = _image_indices(variables["messages"]) if profile.images else []
+        if images:
+            variables["messages"] = [_with_image_parts(profile, message) for message in variables["messages"]]
         if continue_final_message:
             prompt = _render_for_continuation(profile, variables)
         else:
             prompt = profile.template.render(variables)
-        return preserve_tool_loops(profile.template, variables, prompt) if profile.reasoning_parser else prompt
+        if profile.reasoning_parser:
+            prompt = preserve_tool_loops(profile.template, variables, prompt)
+        return _restore_references(profile, prompt, images) if images else prompt
 
     if _is_plain_chat(chat) and _contains_every_message(prompt := render(_Layout.AS_GIVEN), chat.messages):
         return prompt  # the common case needs only one rendering
     return render(_find_layout(profile, chat))
+
+
+def _image_indices(messages: Sequence[Message]) -> list[int]:
+    parts = (part for message in messages for part in _with_content_parts(message)["content"])
+    return [int(index) for part in parts for index in IMAGE_REFERENCE.findall(part.get("text", ""))]
+
+
+def _with_image_parts(profile: TemplateProfile, message: Message) -> Message:
+    """Replace references by image parts or, where the template would drop those, by its text for an image."""
+    if not _image_indices([message]):
+        return message
+    given = _with_content_parts(message)["content"]
+    if message["role"] not in profile.roles_with_image_parts:
+        texts = [IMAGE_REFERENCE.sub(lambda _: profile.image_text, part["text"]) for part in given if "text" in part]
+        text = "\n".join(texts)
+        return message | {"content": [text_part(text)] if profile.content_parts == "always" else text}
+    parts = []
+    for part in given:
+        if len(pieces := IMAGE_REFERENCE.split(part.get("text", ""))) == 1:
+            parts.append(part)
+        else:  # texts and indices alternate
+            parts += [{"type": "image"} if at % 2 else text_part(piece) for at, piece in enumerate(pieces) if piece]
+    return message | {"content": parts}
+
+
+def _restore_references(profile: TemplateProfile, prompt: str, images: list[int]) -> str:
+    assert profile.images
+    if (restored := profile.images.with_references(prompt, images)) is None:
+        raise InvalidRequestError(
+            "the chat template does not show every image to the model once: move the images into a user message",
+            "messages",
+        )
+    return restored
 
 
 def _is_plain_chat(chat: Chat) -> bool:
@@ -132,6 +173,8 @@ def _render_for_continuation(profile: TemplateProfile, variables: dict[str, Any]
     marker, content = secrets.token_hex(16), last["content"]
     if isinstance(content, str):
         content += f"{marker} "
+    elif content[-1]["type"] == "image":
+        content = [*content, text_part(f"{marker} ")]
     else:
         content = [*content[:-1], text_part(f"{content[-1]['text']}{marker} ")]
     rendered = profile.template.render(variables | {"messages": [*earlier, last | {"content": content}]})

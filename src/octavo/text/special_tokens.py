@@ -10,7 +10,7 @@ All other text is tokenized exactly as it would be without this.
 
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cached_property
 from itertools import count
 from typing import Any
@@ -29,7 +29,8 @@ _SEARCHED_AT_ONCE = 1 << 14  # a regex search holds the GIL, so long texts are s
 
 
 class SpecialTokenEscaper:
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, reserved: Collection[str] = (), only_reserved: bool = False) -> None:
+        """`reserved` are added tokens to escape even if they are not special."""
         self._backend = tokenizer.backend
         self._added = self._backend.get_added_tokens_decoder()
         self._escape = secrets.token_hex(16)  # only letters and digits, so that Jinja filters leave it alone
@@ -37,7 +38,8 @@ class SpecialTokenEscaper:
         self._aliases = {
             added.content: f"<{secret}:{id}>"
             for id, added in self._added.items()
-            if added.special or _CONTROL_TOKEN.fullmatch(added.content)
+            if added.content in reserved
+            or (not only_reserved and (added.special or _CONTROL_TOKEN.fullmatch(added.content)))
         }
         longest_first = sorted(self._aliases, key=len, reverse=True)
         self._pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")

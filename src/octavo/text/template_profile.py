@@ -11,6 +11,7 @@ from octavo.config.settings import EngineSettings
 from octavo.core.errors import InvalidRequestError, StartupError
 from octavo.text.chat_template import ChatTemplate, TemplateLimitError, compile_template
 from octavo.text.harmony import HarmonyTemplate, is_harmony
+from octavo.text.images import ImageTokens
 from octavo.text.messages import Message, text_of, text_part, thinking_part
 from octavo.text.reasoning_parsers import REASONING_PARSERS, detect_reasoning_parser
 from octavo.text.tokenizer import Tokenizer
@@ -97,8 +98,11 @@ def _compile(source: str, options: ChatOptions) -> ChatTemplate:
 class TemplateProfile:
     """A chat template, its parsers and its quirks. Each probe runs once, when its result is first needed."""
 
-    def __init__(self, source: str, tokenizer: Tokenizer, options: ChatOptions) -> None:
+    def __init__(
+        self, source: str, tokenizer: Tokenizer, options: ChatOptions, images: ImageTokens | None = None
+    ) -> None:
         self.template = _compile(source, options)
+        self.images = images
         self.options = options
         self.variables = {"tools": None, "documents": None, **tokenizer.special_tokens_map, **options.template_kwargs}
         self.added_vocab = tokenizer.added_vocab
@@ -188,6 +192,29 @@ class TemplateProfile:
         """Older Mistral templates put the system message into the last message, and only if that is a user message."""
         answered = [self._message("user", _TEXT), self._message("assistant", _TEXT)]
         return self._drops_system_before(answered if self.needs_tool_prompt else self._chat_with_results(_CALL_NAME))
+
+    @cached_property
+    def roles_with_image_parts(self) -> set[str]:
+        """The roles in whose messages the template writes the marker for an image part."""
+        if self.images is None or self.content_parts == "never":
+            return set()
+        content, question = {"content": [{"type": "image"}, text_part(_OTHER)]}, self._message("user", _TEXT)
+        *before_result, result = self._chat_with_results(_CALL_NAME)
+        chats = {
+            "system": [{"role": "system"} | content, question],
+            "user": [question | content],
+            "assistant": [question, {"role": "assistant"} | content],
+            "tool": [*before_result, result | content],
+        }
+        return {role for role, chat in chats.items() if self._probe(chat).count(self.images.marker) == 1}
+
+    @cached_property
+    def image_text(self) -> str:
+        """What the template writes for a user's image. It stands for an image in the messages of other roles."""
+        assert self.images
+        rendered = self._probe([{"role": "user", "content": [text_part(_TEXT), {"type": "image"}, text_part(_OTHER)]}])
+        between = rendered.partition(_TEXT)[2].partition(_OTHER)[0]
+        return between if between.count(self.images.marker) == 1 else self.images.marker
 
     def nearest_effort(self, requested: object) -> object:
         """The closest `reasoning_effort` that the template accepts. The higher one wins a tie."""

@@ -6,10 +6,12 @@ import { count, duration } from "./units.js";
 
 const OPTIONS = { stream: true, stream_options: { include_usage: true } };
 const [chat, message, send, models, ownKey] = ["chat", "message", "send", "model", "chat-key"].map(byId);
+const [attach, attached, imageFiles] = ["attach", "attached", "image-files"].map(byId);
 const SETTINGS = ["temperature", "top_p", "max_tokens", "seed"].map(byId);
 const CONTEXT_FULL = "the model's context is full: press Clear to begin a new chat";
 const embedders = new Set(); // listed last, since they cannot chat
 const contexts = new Map(); // each model's length
+const takesImages = new Set();
 let messages = [], abortController = null, listedFor;
 
 const key = () => ownKey.value.trim() || pageKey();
@@ -25,10 +27,37 @@ export function updatePlayground({ engines, may_chat }) {
 
 async function listModels(signal) {
   const { data } = await (await call("v1/models", key(), { signal })).json(), chosen = models.value;
-  for (const { id, max_model_len } of data) contexts.set(id, max_model_len);
+  for (const { id, max_model_len, max_images } of data) {
+    contexts.set(id, max_model_len);
+    if (max_images) takesImages.add(id);
+    else takesImages.delete(id);
+  }
   const ids = data.map(({ id }) => id).toSorted((a, b) => embedders.has(a) - embedders.has(b));
   models.replaceChildren(...ids.map((id) => new Option(id, id, false, id === chosen)));
   models.hidden = ids.length < 2;
+  models.onchange();
+}
+
+const picture = (src) => Object.assign(html("img"), { src, alt: "An attached image" });
+
+// A click on its thumbnail removes the image again.
+function addImage(url) {
+  const button = Object.assign(html("button", "", picture(url)), { type: "button", title: "Remove this image" });
+  button.onclick = () => button.remove();
+  attached.append(button);
+}
+
+async function addFiles(files) {
+  for (const file of [...files]) {
+    const reader = new FileReader();
+    await new Promise((resolve) => Object.assign(reader, { onloadend: resolve }).readAsDataURL(file));
+    if (reader.result) addImage(reader.result);
+  }
+}
+
+function userContent(text, images) {
+  const parts = images.map((url) => ({ type: "image_url", image_url: { url } }));
+  return images.length ? [...parts, ...(text ? [{ type: "text", text }] : [])] : text;
 }
 
 function requestBody() {
@@ -79,14 +108,16 @@ async function answer(bubble, note, signal) {
 
 async function ask() {
   const content = message.value.trim(), conversation = messages;
-  if (!content || abortController) return;
+  const images = [...attached.querySelectorAll("img")].map(({ src }) => src);
+  if (!(content || images.length) || abortController) return;
   if (!SETTINGS.every((input) => input.checkValidity())) {
     byId("settings").open = true;
     return byId("ask").reportValidity();
   }
   const bubble = html("p", "assistant"), note = html("small");
-  conversation.push({ role: "user", content });
-  chat.append(html("p", "user", content), bubble, note);
+  conversation.push({ role: "user", content: userContent(content, images) });
+  chat.append(html("p", "user", ...images.map(picture), content), bubble, note);
+  attached.replaceChildren();
   chat.scrollTop = chat.scrollHeight;
   [message.value, send.textContent, abortController] = ["", "Stop", new AbortController()];
   try {
@@ -96,6 +127,7 @@ async function ask() {
     const isFull = error.code === "context_length_exceeded" && conversation.length > 1;
     if (error.needsKey) ownKey.hidden = false;
     if (!stopped) message.value ||= content;
+    if (!stopped && !attached.firstChild) images.forEach(addImage);
     const text = stopped ? "stopped" : isFull ? CONTEXT_FULL : error.message;
     note.replaceChildren(html("span", stopped ? "" : "error", text));
     chat.scrollTop = chat.scrollHeight;
@@ -109,6 +141,12 @@ async function ask() {
 
 // The second click of a double click would press Stop.
 send.onclick = (event) => void (event.detail > 1 && event.preventDefault());
+models.onchange = () => (attach.hidden = !takesImages.has(models.value));
+attach.onclick = () => imageFiles.click();
+imageFiles.onchange = () => addFiles(imageFiles.files).then(() => (imageFiles.value = ""));
+message.onpaste = ({ clipboardData }) => {
+  if (!attach.hidden) addFiles([...clipboardData.files].filter(({ type }) => type.startsWith("image/")));
+};
 ownKey.onchange = () => (listedFor = null);
 byId("ask").onsubmit = (event) => {
   event.preventDefault();
@@ -124,4 +162,5 @@ byId("clear").onclick = () => {
   abortController?.abort();
   messages = [];
   chat.replaceChildren();
+  attached.replaceChildren();
 };
