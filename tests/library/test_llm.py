@@ -112,7 +112,7 @@ def test_one_bad_prompt_runs_none(tiny_llama):
     with (executor := GatedExecutor()).installed():
         llm = LLM(tiny_llama, **SMALL)
     steps = executor.steps
-    for bad in ("", None, {"prompt": "x", "multi_modal_data": {}}, {"prompt_token_ids": [-1]}):
+    for bad in ("", None, {"prompt": "x", "multi_modal_data": {"audio": []}}, {"prompt_token_ids": [-1]}):
         with pytest.raises(InvalidRequestError):
             llm.generate(["fine", bad])
     with pytest.raises(InvalidRequestError, match="each of the 2 prompts"):

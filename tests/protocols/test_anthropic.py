@@ -182,7 +182,7 @@ def test_system_messages_may_lapse_and_may_change_the_tools_and_the_effort(think
         ("messages[0].content[0].source.type", {"messages": user([{"type": "document", "source": {"type": "url"}}])}),
         ("tools[0].input_schema", {"tools": [{"name": "x", "input_schema": {"properties": 1}}]}),
         ("tool_choice.name", {"tools": OWN, "tool_choice": {"type": "tool"}}),
-        ("messages[0].content[0].type", {"messages": user([{"type": "image", "source": {}}])}),
+        ("messages[0].content[0].source.type", {"messages": user([{"type": "image", "source": {}}])}),
     ],
 )
 def test_what_is_not_supported_is_refused_by_name(server, name, fields):

@@ -223,7 +223,7 @@ def test_a_model_with_the_tokens_fills_in_the_middle(tiny_llama, tmp_path, token
     [
         ("suffix", {"suffix": "x"}),
         ("template", {"template": "{{ .Prompt }}"}),
-        ("images", {"images": [b"x"]}),
+        ("images", {"images": [b"x"], "suffix": "x"}),
         ("system", {"suffix": "x", "system": "x"}),
         ("system", {"raw": True, "system": "x"}),
         ("context", {"context": [VOCABULARY]}),

@@ -240,7 +240,7 @@ def test_options_for_openais_own_models_change_nothing(server):
         ("tool_choice", {"tools": [*FLAT, SEARCH], "tool_choice": SEARCH}),
         ("tools[0].name", {"tools": [{"type": "function", "name": "a \udb41"}]}),
         ("tool_choice", {"tools": FLAT[:1], "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": FLAT}}),
-        ("input[0].content[0].type", {"input": user([{"type": "input_image", "image_url": "x"}])}),
+        ("input[0].content[0].type", {"input": user([{"type": "input_file", "file_url": "x"}])}),
         ("input", {"input": []}),
         ("top_logprobs", {"top_logprobs": 444444}),
         ("top_logprobs", {"top_logprobs": 1, "tools": FLAT}),

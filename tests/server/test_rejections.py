@@ -87,7 +87,7 @@ BAD = [
     ({"messages": "hello"}, "messages"),
     ({"messages": user(HALF)}, "messages[0].content"),
     ({"messages": user("fern " * CONTEXT)}, "messages"),
-    ({"messages": user([{"type": "image_url"}])}, "messages[0].content[0].type"),
+    ({"messages": user([{"type": "video_url"}])}, "messages[0].content[0].type"),
     ({"messages": user("x"), "logprobs": True, "top_logprobs": 444444}, "top_logprobs"),
     ({"messages": user("x"), "top_logprobs": 2}, "top_logprobs"),
     ({"messages": user("x"), "max_completion_tokens": -1}, "max_completion_tokens"),

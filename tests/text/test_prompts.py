@@ -129,7 +129,7 @@ def test_text_parts_equal_the_string_form(tokenizer):
         (user(7), "messages[0].content"),
         (user("basket \udb41 lid"), "messages[0].content"),
         ([{"role": "user", "content": "x", "name": "\udb41"}], "messages[0]"),
-        (user([{"type": "image_url", "image_url": {}}]), "messages[0].content[0].type"),
+        (user([{"type": "image_url", "image_url": {}}]), "messages[0].content[0].image_url"),
         ([{"role": "assistant", "tool_calls": [{"id": "1"}]}], "messages[0].tool_calls[0]"),
         ([{"role": "tool", "content": "the template raises"}], "messages"),
     ],
