@@ -11,9 +11,11 @@ from playwright.sync_api import expect, sync_playwright
 from octavo.server.auth import HostValidator
 from octavo.server.dashboard import diagnosis
 from tests.gateway.helpers import FakeOpenAIServer, gateway, interrupted_stream, key, tenants_file
+from tests.images.helpers import FERN, MOSS, image_url, saved, text
 from tests.multi_model.test_server import several
-from tests.server.helpers import PATIENCE, eventually
+from tests.server.helpers import PATIENCE, eventually, serving, user
 from tests.server.scripted import scripted
+from tests.support.vision import write_smolvlm
 
 MARKUP = "<img src=x onerror=alert(1)><b>`bold`</b>"
 CHROMIUM = shutil.which("chromium")
@@ -196,6 +198,27 @@ def test_the_playground_streams_text_as_text_under_a_prefix(browser, server, fro
         server.executor.pause = 0
         assert [each["content"] for each in asked.value.post_data_json["messages"]] == [MARKUP, MARKUP, "Go on"]
         expect(page.locator("#send")).to_have_text("Send")
+
+
+def test_the_playground_sends_images_to_a_model_that_takes_them(browser, server, tmp_path):
+    with opened(browser, f"{server.url}/llm") as page:
+        expect(page.locator("#model option")).to_have_count(1)
+        expect(page.locator("#attach")).to_be_hidden()
+    files = [{"name": "a.png", "mimeType": "image/png", "buffer": saved(image)} for image in (MOSS, FERN)]
+    with serving(write_smolvlm(tmp_path)) as running, opened(browser, running.url) as page:
+        with page.expect_file_chooser() as chooser:
+            page.click("#attach")
+        chooser.value.set_files(files)
+        expect(page.locator("#attached img")).to_have_count(2)
+        page.click("#attached button")
+        page.fill("#message", "What is this?")
+        with page.expect_response("**/chat/completions") as answer:
+            page.press("#message", "Enter")
+        assert answer.value.ok
+        assert answer.value.request.post_data_json["messages"] == user([image_url(FERN), text("What is this?")])
+        expect(page.locator("#chat .user img")).to_have_js_property("naturalWidth", FERN.width)
+        expect(page.locator("#attached")).to_be_empty()
+        page.screenshot(path="/tmp/me/media_shot.png")
 
 
 def test_several_models_share_one_device_and_the_playground_picks_one_that_chats(browser, tiny_llama, monkeypatch):
