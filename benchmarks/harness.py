@@ -83,7 +83,7 @@ class Server:
             sys.exit(f"asked for {tokens} tokens, but got {reply.tokens}")
         return reply
 
-    async def chat(self, message: str, most_tokens: int, **options: Any) -> Reply:
+    async def chat(self, message: str | list[Any], most_tokens: int, **options: Any) -> Reply:
         body = {"messages": [{"role": "user", "content": message}], "max_tokens": most_tokens, **options}
         return await self._stream("/v1/chat/completions", body, Reply())
 

@@ -9,6 +9,7 @@ import pytest
 
 from benchmarks.harness import Names, Reply, make_parser, percentile
 from tests.loader.editing import edit_config
+from tests.support.vision import write_smolvlm
 
 
 def table(name, *flags):
@@ -24,6 +25,11 @@ def test_throughput(tiny_llama):
     rows = table("throughput", "--model", tiny_llama, "--rounds", 1, "--workloads", "rag-cached", "--threads", 1)
     assert [row["workload"] for row in rows] == ["rag-cached"]
     assert float(rows[0]["peak memory, GB"]) > 0
+
+
+def test_images(tmp_path):
+    rows = table("images", "--model", write_smolvlm(tmp_path), "--rounds", 1, "--tokens", 4, "--threads", 1)
+    assert len(rows) == 4 and 0 <= float(rows[0]["KL from float32"]) < 1
 
 
 def test_workloads_take_commas_and_spaces():

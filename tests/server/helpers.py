@@ -12,6 +12,7 @@ import openai
 from octavo.config.server_settings import ServerSettings
 from octavo.config.settings import EngineSettings
 from octavo.distributed import open_executor
+from octavo.distributed.composite import CompositeExecutor
 from octavo.server.api_server import ApiServer
 
 PATIENCE = 60
@@ -30,6 +31,9 @@ class GatedExecutor:
     def open(self, checkpoint, settings):
         self.gate.wait(PATIENCE)
         self._inner = open_executor(checkpoint, settings)
+        if isinstance(whole := self._inner, CompositeExecutor):  # the engine finds the encoder in it
+            self._inner, whole.main = whole.main, self
+            return whole
         return self
 
     def submit(self, plan):
