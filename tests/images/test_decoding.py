@@ -89,6 +89,7 @@ def with_scans(count):
         (saved(FERN, "JPEG")[:1000], "damaged"),
         (claiming(9000, 9000), "more than 80000000 pixels"),
         (claiming(1 << 20, 1 << 20), "more than 80000000 pixels"),
+        (claiming(70_000, 1), "a side of more than 65535"),
         (with_scans(200), "more than 100 scans"),
     ],
     ids=lambda value: value if isinstance(value, str) else len(value),

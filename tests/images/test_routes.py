@@ -194,17 +194,20 @@ def test_a_stream_goes_on_elsewhere_unless_its_image_has_changed(tiny_vlm, serve
     body = chat(site.url, max_tokens=40, ignore_eos=True, stream_options={"include_usage": True})
     expected = joined(server.chunks(**body))
     with ExitStack() as stack:
-        replicas = [stack.enter_context(serving(tiny_vlm, engine=ENGINE, served_model_name=("tiny",))) for _ in "ab"]
+        settings = {"engine": ENGINE | {"speculation": False}, "served_model_name": ("tiny",)}
+        replicas = [stack.enter_context(serving(tiny_vlm, **settings)) for _ in range(2)]
         frontend = stack.enter_context(gateway(*replicas))
-        frontend.chunks(**body)
-        doomed = max(replicas, key=lambda replica: replica.executor.steps)  # the image's prefix leads there again
+        for replica in replicas:
+            replica.chunks(**body)  # with the prompt cached, the first step gives a token
+            stack.enter_context(stalled(replica.executor, after=3))
 
         def stop():
             site.content = saved(MOSS) if changes else site.content
+            idle, doomed = sorted(replicas, key=lambda replica: replica.admitted())
+            idle.executor.gate.set()
             doomed.stop()
 
-        with stalled(doomed.executor, after=3):
-            stream = interrupted_stream(frontend, body, stop)
+        stream = interrupted_stream(frontend, body, stop)
     assert '"error"' in stream if changes else joined(events_of(stream)) == expected
 
 

@@ -218,7 +218,6 @@ def test_the_playground_sends_images_to_a_model_that_takes_them(browser, server,
         assert answer.value.request.post_data_json["messages"] == user([image_url(FERN), text("What is this?")])
         expect(page.locator("#chat .user img")).to_have_js_property("naturalWidth", FERN.width)
         expect(page.locator("#attached")).to_be_empty()
-        page.screenshot(path="/tmp/me/media_shot.png")
 
 
 def test_several_models_share_one_device_and_the_playground_picks_one_that_chats(browser, tiny_llama, monkeypatch):

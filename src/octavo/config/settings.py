@@ -133,9 +133,6 @@ class EngineSettings:
     download_dir: str | None = setting(None, "the folder for downloads (default: the Hugging Face cache)")
     hf_token: str | None = setting(None, "a token for private and gated models (default: $HF_TOKEN)", secret=True)
     hf_overrides: dict[str, Any] | None = setting(None, "JSON merged over the model's config.json")
-    mm_processor_kwargs: dict[str, Any] | None = setting(
-        None, 'JSON merged over the image processor\'s config, as in {"max_pixels": 1000000}'
-    )
     runner: Literal["auto", "generate", "pooling"] = setting(
         "auto", "pooling serves embeddings, even from a generative model"
     )
@@ -246,6 +243,9 @@ class EngineSettings:
 
     limit_mm_per_prompt: dict[str, Any] | None = setting(
         None, f'the most images in a request, as in {{"image": 4}} (default: {_MAX_IMAGES})', group="images"
+    )
+    mm_processor_kwargs: dict[str, Any] | None = setting(
+        None, 'JSON merged over the image processor\'s config, as in {"max_pixels": 1000000}'
     )
     language_model_only: bool = setting(False, "serve only text, and do not load a model's vision encoder")
     allowed_local_media_path: str | None = setting(None, "a folder whose files requests may name in file: URLs")

@@ -15,6 +15,7 @@ from octavo.core.cancellation import check_cancelled
 from octavo.core.errors import InvalidRequestError
 
 MAX_PIXELS = 80_000_000
+MAX_SIDE = 65_535  # resizing takes memory in proportion to the longer side
 MAX_DECODE_SECONDS = 10.0  # of CPU time
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")  # a phone's MPO opens as a JPEG. Pillow's other decoders are never used
@@ -79,6 +80,8 @@ def _count_scans(data: bytes) -> int:
 def _check_pixels(image: Image.Image) -> None:
     if image.width * image.height > MAX_PIXELS:
         raise _too_many_pixels()
+    if max(image.size) > MAX_SIDE:
+        raise InvalidRequestError(f"has a side of more than {MAX_SIDE} pixels: scale it down")
     if not image.width * image.height:
         raise InvalidRequestError("has no pixels: send another")
 
