@@ -69,6 +69,11 @@ def test_batches(tiny_llama):
     ]
 
 
+def test_startup(tiny_llama):
+    rows = table("startup", "--model", tiny_llama, "--rounds", 1, "--threads", 1)
+    assert [row["Start"] for row in rows] == ["First", "Later (median)"]
+
+
 def test_overhead():
     rows = table("overhead", "--steps", 3)
     assert (rows[-1]["running"], rows[-1]["waiting"]) == ("1000", "10000")

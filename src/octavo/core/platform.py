@@ -3,7 +3,8 @@
 import ctypes
 import math
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 _ROOT = Path("/")
@@ -26,6 +27,16 @@ def usable_cores(root: Path = _ROOT) -> int:
         if quota.isdigit() and period.isdigit():
             cores = min(cores, math.ceil(int(quota) / int(period)))
     return max(cores, 1)
+
+
+def for_each_chunk(work: Callable[[slice], object], length: int, step: int) -> None:
+    """For loading: divides `length` rows between a few threads. `work` must mostly release the GIL, as numpy does."""
+    chunks = [slice(start, start + step) for start in range(0, length, step)]
+    if len(chunks) <= 1:
+        work(slice(None))
+        return
+    with ThreadPoolExecutor(min(usable_cores(), 8), "octavo-loader") as pool:
+        list(pool.map(work, chunks))
 
 
 def allowed_cpus() -> set[int]:

@@ -22,6 +22,8 @@ _PROBES = (
     *((256, 1), (32, 1), (128, 128), (448, 1), (256, 1), (448, 1)),
 )
 _REQUIRED = 3
+# If one row takes longer than this, half as many rows must show how the time grows, or the start would wait long.
+_SLOW_STEP_SECONDS, _SLOW_ROWS = 0.025, 16
 
 
 def probe(executor: Executor, clock: Callable[[], float]) -> CostModel:
@@ -29,6 +31,8 @@ def probe(executor: Executor, clock: Callable[[], float]) -> CostModel:
     measurements: list[tuple[StepLoad, float]] = []
     cost, spent = None, 0.0
     for number, (rows, logit_rows) in enumerate(_PROBES):
+        if measurements and measurements[0][1] > _SLOW_STEP_SECONDS:
+            rows = min(rows, _SLOW_ROWS)
         rows = min(rows, capacity.rows, capacity.context - capacity.encoder_length)
         logit_rows = min(logit_rows, rows, capacity.logit_rows)
         load = StepLoad().with_span(capacity.encoder_length, rows, logit_rows)

@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from octavo.core.errors import StartupError
+from octavo.core.platform import for_each_chunk
 from octavo.loader.files import read_json
 from octavo.loader.safetensors import FLOAT_TYPES, SafetensorsWeights, StoredTensor
 from octavo.loader.weights import (
@@ -150,6 +151,7 @@ _EXPONENTS = ("U8", "F8_E8M0")  # the types of MX scales
 _AWQ_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)  # the nibble of an int32 that holds each of its eight outputs
 _UNPACK_CHUNK_BYTES = 1 << 15  # so that the temporaries stay in the cache
 _TRANSPOSE_CHUNK = 16  # int32 columns: one cache line
+_THREAD_CHUNK_WORDS = 1 << 18
 
 
 def matrix_of(stored: str) -> str:
@@ -216,6 +218,22 @@ def _transposed(words: NDArray[Any]) -> NDArray[Any]:
     return out
 
 
+def _unpack_awq(words: NDArray[Any]) -> NDArray[np.uint8]:
+    """From [inputs, outputs / 8] to [outputs, inputs], in strips that stay in the cache."""
+    codes = np.empty((words.shape[1], 8, len(words)), np.uint8)
+
+    def unpack(columns: slice) -> None:
+        for start in range(len(codes))[columns][::_TRANSPOSE_CHUNK]:
+            strip = slice(start, start + _TRANSPOSE_CHUNK)
+            packed = np.ascontiguousarray(words[:, strip].copy().T)
+            for output, field in enumerate(_AWQ_ORDER):
+                codes[strip, output] = packed >> 4 * field
+            codes[strip] &= 15
+
+    for_each_chunk(unpack, len(codes), _TRANSPOSE_CHUNK * max(_THREAD_CHUNK_WORDS // len(words) // _TRANSPOSE_CHUNK, 1))
+    return codes.reshape(-1, len(words))
+
+
 def _read_awq(parts: _ModuleTensors, quantization: QuantizationConfig) -> _QuantizedModule | None:
     """AWQ stores [inputs, outputs], with eight outputs in each int32."""
     (inputs, words), (groups, _) = parts.matrix("qweight"), parts.matrix("qzeros")
@@ -227,13 +245,8 @@ def _read_awq(parts: _ModuleTensors, quantization: QuantizationConfig) -> _Quant
     def by_output(part: str, rows: Index) -> NDArray[np.uint8]:
         wanted: NDArray[np.intp] = np.arange(8 * words)[rows]
         first = wanted.min() // 8
-        packed = _transposed(parts.raw(part)[:, first : wanted.max() // 8 + 1])
-        codes = np.empty((len(packed), 8, packed.shape[1]), np.uint8)
-        for output, field in enumerate(_AWQ_ORDER):
-            codes[:, output] = packed >> 4 * field
-        codes &= 15
-        selected: NDArray[np.uint8] = codes.reshape(8 * len(packed), -1).take(wanted - 8 * first, 0)
-        return selected
+        codes = _unpack_awq(parts.raw(part)[:, first : wanted.max() // 8 + 1])
+        return codes if np.array_equal(wanted - 8 * first, np.arange(len(codes))) else codes.take(wanted - 8 * first, 0)
 
     def read(rows: Index) -> QuantizedWeight:
         codes, zeros = by_output("qweight", rows), by_output("qzeros", rows)

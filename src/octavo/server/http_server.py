@@ -17,8 +17,8 @@ import ssl
 import stat
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from contextlib import ExitStack, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, NoReturn, TypeVar
 
@@ -76,7 +76,8 @@ class HttpServer(ABC):
         """Serve until a signal arrives or `stop` is called. Raises the failure that was passed to `stop`, if any."""
         try:
             self.resources.enter_context(non_blocking_logging())
-            self._state, app = self._build()
+            with _gc_paused():
+                self._state, app = self._build()
             self.resources.push(self._state.resources)
             self.loop.run_until_complete(self._serve(app))
         finally:
@@ -159,6 +160,16 @@ def with_defaults(settings: _Settings) -> _Settings:
     # The container images set OCTAVO_DEFAULT_HOST. OCTAVO_HOST would override a host in the user's --config.
     host = settings.host or os.environ.get("OCTAVO_DEFAULT_HOST", "").strip() or "127.0.0.1"
     return replace(settings, host=host, api_key=keys)
+
+
+@contextmanager
+def _gc_paused() -> Iterator[None]:
+    """Imports make many objects and little garbage, so collecting would only delay the start."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def _tune_process() -> None:

@@ -15,6 +15,7 @@ from octavo.backends.cpu.fusion import FusedMoE, FusedOp, KeepLogitRows, Matmul,
 from octavo.backends.cpu.weights import WeightArena, padded
 from octavo.backends.sharding import Communicator
 from octavo.core.batch import Floats, Ints
+from octavo.core.platform import for_each_chunk
 from octavo.loader.weights import WeightSource
 from octavo.models.program import (
     Activation,
@@ -90,6 +91,7 @@ def _store(out: Floats, values: Floats, residual: Floats | None) -> None:
 
 
 _NO_WINDOW = 1 << 30
+_COPY_CHUNK_BYTES = 16 << 20
 
 
 def source_of(
@@ -109,7 +111,9 @@ def source_of(
         data, kind = tensor.data, _native.Type[tensor.dtype]
     if copy:
         stored, data = data, _native.allocate(data.nbytes).view(data.dtype).reshape(weight.shape)
-        data[:] = stored
+        # The first touch of new memory takes longer than the copy, and threads can share it.
+        rows = max(_COPY_CHUNK_BYTES // stored[0].nbytes, 1)
+        for_each_chunk(lambda chunk: np.copyto(data[chunk], stored[chunk]), len(stored), rows)
     return _native.Source(data, kind, words, scale)
 
 
