@@ -73,6 +73,11 @@ def always_draft(monkeypatch):
     monkeypatch.setattr(ModelProposer, "propose", propose)
 
 
+class FreeSteps(scenarios.FreeRows):
+    def seconds(self, load):
+        return 1e-4
+
+
 def settings_for(folder, **fields):
     defaults = {"device": "cpu", "threads": 1, "max_model_len": 128, "num_gpu_blocks_override": 64}
     return EngineSettings(model=str(folder), **defaults | fields)
@@ -186,6 +191,20 @@ def test_a_head_that_is_right_is_used_by_default_and_its_drafts_are_accepted(ran
     finally:
         engine.close()
     assert num_drafts(engine) == [60, 60]
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_the_engines_own_policy_keeps_a_right_head_busy(overlaps, counting_model, monkeypatch):
+    monkeypatch.undo()
+    monkeypatch.setattr("octavo.engine.drafter.probe", lambda executor, clock: FreeSteps())
+    monkeypatch.setattr(
+        "octavo.distributed.loading.load_backend", lambda part, **_: ReferenceExecutor(*part, overlaps=overlaps)
+    )
+    engine = start(counting_model, max_num_batched_tokens=24)
+    events = engine.run([Request(str(first), tuple(range(first, first + 40)), 60) for first in (10, 200)])
+    assert [token for event in events["200"] for token in event.token_ids] == list(range(240, 300))
+    verified, accepted = num_drafts(engine)
+    assert accepted == verified > 80
 
 
 @pytest.mark.parametrize(

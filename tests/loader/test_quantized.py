@@ -11,7 +11,7 @@ from octavo.config.settings import EngineSettings
 from octavo.core.errors import StartupError
 from octavo.distributed import open_executor
 from tests.loader.editing import edit_config, opened, save_tensors, tensors_of
-from tests.loader.quantizers import LAYOUTS, quantize
+from tests.loader.quantizers import LAYOUTS, awq, quantize
 from tests.support import VOCABULARY, score, transformers_logprobs
 
 DOWN = "model.layers.0.mlp.down_proj"
@@ -29,6 +29,14 @@ def test_an_awq_word_worked_out_by_hand(folder):
     )
     edit_config(folder, quantization_config={"quant_method": "awq", "w_bit": 4, "q_group_size": -1})
     assert tensors_of(folder)["m.weight"][:, 0].tolist() == [-3.5, -2.5, -2.5, -1.5, -1.5, -0.5, -0.5, 3.0]
+
+
+def test_a_matrix_that_several_threads_unpack_decodes_exactly(folder):
+    weight = np.random.default_rng(0).standard_normal((1048, 4096), np.float32)
+    parts, meant = awq(weight)
+    save_tensors(folder, {f"m.{part}": np.ascontiguousarray(each) for part, each in parts.items()})
+    edit_config(folder, quantization_config={"quant_method": "awq", "bits": 4, "group_size": 64})
+    np.testing.assert_equal(tensors_of(folder)["m.weight"], meant)
 
 
 def test_a_gptq_word_worked_out_by_hand(folder):
