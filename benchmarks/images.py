@@ -106,7 +106,7 @@ async def main() -> None:
     parser = make_parser(__doc__)
     parser.set_defaults(model="HuggingFaceTB/SmolVLM-256M-Instruct")
     parser.add_argument("--threads", type=positive, default=usable_cores(), help="of both engines (default: all)")
-    parser.add_argument("--tokens", type=positive, default=32, help="compared for KL (default: %(default)s)")
+    parser.add_argument("--tokens", type=positive, default=16, help="compared for KL (default: %(default)s)")
     arguments, flags = parser.parse_known_args()
     torch.set_num_threads(arguments.threads)
     reference, pictures = Reference(arguments.model), map(picture, itertools.count())

@@ -14,7 +14,7 @@ from octavo.engine.input_processor import InputProcessor
 from octavo.engine.inputs import ChatInput, GenerationInput
 from octavo.engine.startup import load_defaults, load_tokenizer_and_template
 from octavo.loader import open_checkpoint
-from octavo.media.image_loader import ImageLoader
+from octavo.media.image_loader import ImageLoader, _digest
 from tests.images.helpers import FERN, MOSS, data_url, image_url, saved, text
 from tests.models.test_vision import MODELS, pillow_processor
 from tests.server.helpers import user
@@ -64,14 +64,14 @@ CHAT = [
 ]
 
 
-@pytest.mark.parametrize("name", [SMOLVLM, *sorted({"idefics3", "qwen3_vl", "gemma3", "gemma4-small"} & set(MODELS))])
+@pytest.mark.parametrize("name", [SMOLVLM, "idefics3", "qwen3_vl", "gemma3", "gemma4-small"])
 def test_a_chat_has_the_tokens_of_transformers_processor(name, tmp_path):
     processor = processor_of(MODELS[name](tmp_path) if name in MODELS else name, context=8192)
     reference = pillow_processor(processor.folder)
     rendered = reference.apply_chat_template(CHAT, chat_template=processor.template, add_generation_prompt=True)
-    expected = reference(text=[rendered], images=[[FERN, TALL, MOSS]], add_special_tokens=False)["input_ids"][0]
+    inputs = reference(text=[rendered], images=[[FERN, TALL, MOSS]], add_special_tokens=False, padding=False)
     prompt = prompt_of(processor, CHAT)
-    assert (list(prompt.token_ids), prompt.text) == (list(expected), rendered)
+    assert (list(prompt.token_ids), prompt.text) == (list(inputs["input_ids"][0]), rendered)
 
 
 @pytest.mark.parametrize("parse_control_tokens", [False, True])
@@ -138,8 +138,6 @@ def test_a_recurrent_model_saves_its_state_after_the_images(tiny_vlm):
 
 
 def test_the_same_pixels_in_another_shape_have_another_digest():
-    from octavo.media.image_loader import _digest
-
     assert _digest(np.zeros((2, 8, 3), np.uint8)) != _digest(np.zeros((8, 2, 3), np.uint8))
 
 
