@@ -78,15 +78,20 @@ class ScheduledBatch:
         sequences = [span.sequence for span in spans]
         tokens: list[int] = []
         logit_rows: list[int] = []
+        row = logit_row = 0
         for span in spans:
             tokens += span.tokens
+            first, row = row, len(tokens)
             if span.logits == 1:
-                logit_rows.append(len(tokens) - (len(span.tokens) if span.pool_first_token else 1))
+                logit_rows.append(first if span.pool_first_token else row - 1)
             else:
-                logit_rows += range(len(tokens) - span.logits, len(tokens))
-            span.sequence.logit_row = len(logit_rows) - 1
-        adapters = [sequence.request.adapter for sequence in sequences]
-        segments = [sequence.request.second_segment for sequence in sequences]
+                logit_rows += range(row - span.logits, row)
+            logit_row += span.logits
+            span.sequence.logit_row = logit_row - 1
+        requests = [sequence.request for sequence in sequences]
+        if not [request for request in requests if request.adapter or request.second_segment or request.media]:
+            requests = []  # one pass over them is enough
+        adapters, segments = [each.adapter for each in requests], [each.second_segment for each in requests]
         state_reads, state_writes = _state_slots(spans) if spans[0].states else (None, None)
         self._block_tables = [sequence.block_table for sequence in sequences]
         self.forward_batch = ForwardBatch(
@@ -102,7 +107,7 @@ class ScheduledBatch:
             state_writes,
             wants_aux_hidden_states=aux_hidden_states,
         )
-        if any(sequence.request.media for sequence in sequences):
+        if any(request.media for request in requests):
             positions = self.forward_batch.positions()
             self.forward_batch = replace(
                 self.forward_batch,

@@ -164,7 +164,7 @@ class Scheduler:
             batch.keep_aux_hidden_states(output.aux_hidden_states)
         sampled, row = output.tokens.tolist(), 0
         for span in batch.spans:
-            if not span.stale:
+            if span.epoch == span.sequence.epoch and not self._commit_plain_token(span, sampled, row, now):
                 commit = self._commit_prefill if span.prefill else self._commit_tokens
                 commit(span, sampled[row : row + span.logits], output, row, now)
             row += span.logits
@@ -347,6 +347,25 @@ class Scheduler:
             sequence.prompt_logprobs += read_logprobs(output, row, scored, request.prompt_logprobs or 0)
         if complete:
             self._commit_tokens(span, sampled[scored:] if request.max_tokens else [], output, row + scored, now)
+
+    def _commit_plain_token(self, span: Span, sampled: list[int], row: int, now: float) -> bool:
+        """Most spans only add one token, and a step has hundreds. False, with nothing done, for any other span."""
+        sequence = span.sequence
+        request, last_time = sequence.request, sequence.last_token_time
+        if span.prefill or span.drafts or span.states or sequence.grammar_state or last_time is None:
+            return False
+        token, length, size = sampled[row], len(sequence.tokens), self._capacity.block_size
+        if token == NO_TOKEN or token in request.stop_ids or length + 1 >= sequence.max_length:
+            return False
+        if request.logprobs is not None or request.background or length // size > sequence.window_freed_until // size:
+            return False
+        sequence.tokens.append(token)
+        sequence.last_token_time = now
+        outputs = self._outputs
+        outputs.stats.inter_token_latencies.append(now - last_time)
+        outputs.stats.generated_tokens += 1
+        outputs.events.append(Event(request.id, (token,), sequence.num_cached_tokens))
+        return True
 
     def _commit_tokens(self, span: Span, sampled: list[int], output: SamplerOutput, row: int, now: float) -> None:
         sequence, accepted = span.sequence, 0

@@ -6,6 +6,7 @@ tiles, and prefills wide ones. Decodes with a shared prefix also form wide tiles
 merged. With batch invariance all tiles are wide and nothing is split.
 """
 
+import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -45,9 +46,11 @@ class _Tiles(NamedTuple):
 
 
 def ragged_indices(counts: Array) -> tuple[Array, Array]:
-    """For consecutive segments with these lengths: each element's segment, and its index within that segment."""
-    owner = np.repeat(np.arange(len(counts)), counts)
-    return owner, np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]
+    """For consecutive segments of these positive lengths: each element's segment, and its index within that."""
+    segments, ends = np.arange(len(counts)), counts.cumsum()
+    if ends[-1] == len(counts):  # as in most steps
+        return segments, counts - 1
+    return segments.repeat(counts), np.arange(ends[-1]) - (ends - counts).repeat(counts)
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,7 +82,7 @@ class AttentionPlanner:
 
     def plan(self, batch: ForwardBatch, tables: BlockTables) -> AttentionPlan:
         rows = len(batch.tokens)
-        first_rows = np.cumsum(batch.lengths) - batch.lengths
+        members, first_rows = np.arange(rows), batch.lengths.cumsum() - batch.lengths
         is_large = rows > _SMALL_BATCH
         kind = ((batch.lengths > _SHORT_SPAN) & is_large | self.invariant).astype(np.intp)
         shared = np.zeros(len(kind), np.intp)
@@ -87,6 +90,39 @@ class AttentionPlanner:
         for spans, length in groups:
             shared[spans] = length
 
+        if rows == len(kind):
+            tiles = _Tiles(members, members, batch.lengths, kind, shared, batch.starts + 1)
+        else:
+            tiles = self._span_tiles(batch, first_rows, kind, shared)
+        own_rows = tiles.rows
+        if groups:
+            tiles, members = self._with_shared_tiles(tiles, members, groups, first_rows, batch.lengths)
+
+        stride, table = self._stride(tiles), batch.slots[tiles.owner] * tables.blocks.shape[1]
+        work_items = np.array([tiles.first, tiles.rows, table, tiles.begin, tiles.end, np.full(len(table), -1)])
+        kind, first_partials, merges = tiles.kind, members[:0], np.empty((0, 3), np.intp)
+        if groups or tiles.end.max() > stride:
+            first_split = tiles.begin // stride
+            splits = (tiles.end - 1) // stride - first_split + 1
+            earlier = -(-tiles.begin // stride)  # a row's partials over its shared prefix come first
+            partials = earlier + splits
+            partials[partials == 1] = 0
+            partials[len(own_rows) :] = 1
+            tile, index = ragged_indices(splits)
+            work_items, kind, floor = work_items.take(tile, 1), kind[tile], (first_split[tile] + index) * stride
+            begin, end, number = work_items[3:]
+            np.maximum(begin, floor, out=begin)
+            np.minimum(end, floor + stride, out=end)
+            np.copyto(number, earlier[tile] + index, where=partials[tile] > 0)
+            row_partials = partials[: len(own_rows)].repeat(own_rows)
+            first_partials, merged = row_partials.cumsum() - row_partials, row_partials.nonzero()[0]
+            merges = np.array([merged, first_partials[merged], row_partials[merged]]).T
+        # By kind, and then the longest first, so that all end together.
+        order = ((kind << 32) + work_items[3] - work_items[4]).argsort()
+        counts = np.array([0, len(kind) - np.count_nonzero(kind), len(kind), len(merges)])
+        return AttentionPlan(counts, work_items.T.take(order, 0), members, first_partials, merges)
+
+    def _span_tiles(self, batch: ForwardBatch, first_rows: Array, kind: Array, shared: Array) -> _Tiles:
         size = np.array(self.tile_rows)[kind]
         span, index = ragged_indices(-(-batch.lengths // size))
         offset = index * size[span]
@@ -94,38 +130,7 @@ class AttentionPlanner:
         seen = batch.starts[span] + (offset + count if self.causal else batch.lengths[span])
         if self.causal and batch.last_visible is not None:
             seen = batch.last_visible[first_rows[span] + offset + count - 1] + 1
-        tiles = _Tiles(span, first_rows[span] + offset, count, kind[span], shared[span], seen)
-        members = np.arange(rows)
-        own = len(span)
-        if groups:
-            tiles, members = self._with_shared_tiles(tiles, members, groups, first_rows, batch.lengths)
-
-        stride = self._stride(tiles)
-        splits = (tiles.end - 1) // stride - tiles.begin // stride + 1
-        earlier = -(-tiles.begin // stride)  # a row's partials over its shared prefix come first
-        partials = np.where(earlier + splits > 1, earlier + splits, 0)
-        partials[own:] = 1
-        tile, index = ragged_indices(splits)
-        floor = (tiles.begin[tile] // stride + index) * stride
-        begin, end = np.maximum(floor, tiles.begin[tile]), np.minimum(floor + stride, tiles.end[tile])
-        number = np.where(partials[tile] > 0, earlier[tile] + index, -1)
-        table = batch.slots[tiles.owner[tile]] * tables.blocks.shape[1]
-        work_items = np.stack([tiles.first[tile], tiles.rows[tile], table, begin, end, number], 1)
-        work_items = work_items[
-            np.lexsort((begin - end, tiles.kind[tile]))
-        ]  # the longest first, so that all end together
-
-        row_partials = np.repeat(partials[:own], count)
-        first_partials = np.cumsum(row_partials) - row_partials
-        merged = np.flatnonzero(row_partials)
-        counts = np.array([0, len(tile) - tiles.kind[tile].sum(), len(tile), len(merged)])
-        return AttentionPlan(
-            counts,
-            work_items,
-            members,
-            first_partials,
-            np.stack([merged, first_partials[merged], row_partials[merged]], 1),
-        )
+        return _Tiles(span, first_rows[span] + offset, count, kind[span], shared[span], seen)
 
     def _stride(self, tiles: _Tiles) -> int:
         if self.invariant:
@@ -136,14 +141,14 @@ class AttentionPlanner:
     def _shared_prefixes(self, batch: ForwardBatch, all_tables: Array, kind: Array) -> list[tuple[Array, int]]:
         """Groups of short spans, each with the length of the prefix that they hold in the same blocks."""
         depth = -(-_MIN_SHARED_PREFIX // self.block_size)
-        spans = np.flatnonzero((kind == NARROW) & (batch.starts >= depth * self.block_size))
-        spans = spans[np.cumsum(batch.lengths[spans]) <= self.max_cascade_rows]
+        spans = ((kind == NARROW) & (batch.starts >= depth * self.block_size)).nonzero()[0]
+        spans = spans[batch.lengths[spans].cumsum() <= self.max_cascade_rows]
         if len(spans) < _MIN_SHARING_SPANS:
             return []
         prefix_blocks = all_tables[batch.slots[spans], depth * self.groups - 1]
-        blocks, ref_counts = np.unique(prefix_blocks, return_counts=True)
+        ordered, gap = np.sort(prefix_blocks), _MIN_SHARING_SPANS - 1
         groups = []
-        for block in blocks[ref_counts >= _MIN_SHARING_SPANS]:
+        for block in set(ordered[gap:][ordered[gap:] == ordered[:-gap]].tolist()):
             group = spans[prefix_blocks == block]
             tables = all_tables[batch.slots[group], : batch.starts[group].min() // self.block_size * self.groups]
             if common := int(np.logical_and.accumulate((tables == tables[0]).all(0)).sum()) // self.groups:
@@ -191,24 +196,26 @@ class DeviceBatch(NamedTuple):
     programs: tuple[int, ...]  # attention's grid sizes: narrow items, wide items, merges
 
 
-def _offsets(sizes: list[int]) -> list[int]:
-    """Each array starts at a multiple of 16 bytes: Triton would recompile for one that did not."""
-    offsets = [0]
+@functools.lru_cache(1024)
+def _places(*sizes: int) -> tuple[list[slice], int]:
+    """Where arrays lie in one buffer, and its length. Triton would recompile for one not aligned to 16 bytes."""
+    places, offset = [], 0
     for size in sizes:
-        offsets.append(offsets[-1] + -(-size // 4) * 4)
-    return offsets
+        places.append(slice(offset, offset + size))
+        offset += -(-size // 4) * 4
+    return places, offset
 
 
 def upload(gpu: Gpu, *arrays: Array) -> list[torch.Tensor]:
     """Copy arrays of 32-bit or 64-bit items as flat int32 words, which kernels read as the types they are."""
-    words = [np.ascontiguousarray(array).reshape(-1).view(np.int32) for array in arrays]
-    offsets = _offsets([len(array) for array in words])
-    host = gpu.pinned(offsets[-1])
+    words = [array.ravel().view(np.int32) for array in arrays]
+    places, length = _places(*map(len, words))
+    host = gpu.pinned(length)
     staged = host.numpy()
-    for offset, array in zip(offsets, words, strict=False):
-        staged[offset : offset + len(array)] = array
+    for place, array in zip(places, words, strict=True):
+        staged[place] = array
     device = host.to(gpu.device, non_blocking=True)
-    return [device[offset : offset + len(array)] for offset, array in zip(offsets, words, strict=False)]
+    return [device[place] for place in places]
 
 
 def _state_arrays(batch: ForwardBatch, span: Array, index: Array) -> tuple[Array, ...]:
@@ -237,14 +244,12 @@ class InputBuffers:
     ) -> None:
         self._gpu, self._planner, self._logit_rows, self._feature_width = gpu, planner, logit_rows, feature_width
         self._features = torch.empty((rows, feature_width), dtype=dtype, device=gpu.device)
-        self._buffer = torch.zeros(_offsets(self._sizes(rows))[-1], dtype=torch.int32, device=gpu.device)
+        self._buffer = torch.zeros(self._layout(rows)[1], dtype=torch.int32, device=gpu.device)
         self._tables, self._device_tables = tables, self._buffer.new_zeros(tables.blocks.size)
 
     def arrays(self, rows: int) -> DeviceBatch:
         """Views of where `stage` puts any batch that is padded to `rows`, with grid sizes that work for all."""
-        sizes = self._sizes(rows)
-        offsets = _offsets(sizes)
-        views = [self._buffer[offset : offset + size] for offset, size in zip(offsets, sizes, strict=False)]
+        views = [self._buffer[place] for place in self._layout(rows)[0]]
         return DeviceBatch._make([*views, self._device_tables, self._features, self._planner.programs(rows)])
 
     def stage(self, batch: ForwardBatch, rows: int, adapters: Array | None = None) -> tuple[int, ...]:
@@ -253,26 +258,26 @@ class InputBuffers:
         self._update_tables(batch)
         span, index = ragged_indices(batch.lengths)
         positions = batch.starts[span] + index
-        slots = np.full((rows, groups), -1)
-        blocks = self._tables.blocks.reshape(len(self._tables.blocks), -1, groups)[
-            batch.slots[span], positions // block_size
-        ]
-        slots[: len(span)] = blocks * block_size + positions[:, None] % block_size
+        entries, offsets = np.divmod(positions, block_size)
+        blocks = self._tables.blocks.reshape(len(self._tables.blocks), -1, groups)[batch.slots[span], entries]
+        slots = blocks * block_size + offsets[:, None]
+        if rows > len(span):
+            slots = np.concatenate([slots, np.full((rows - len(span), groups), -1)])
         token_type_ids = positions[:0] if batch.segment_starts is None else positions >= batch.segment_starts[span]
         adapters = np.full(rows, -1) if adapters is None else adapters[span]
         work = self._planner.plan(batch, self._tables)
 
-        sizes = self._sizes(rows)
-        offsets = _offsets(sizes)
-        host = self._gpu.pinned(offsets[-1])
+        places, length = self._layout(rows)
+        host = self._gpu.pinned(length)
         staged = host.numpy()
         staged[:] = 0
         states = _state_arrays(batch, span, index)
         media = self._stage_media(batch, positions) if self._feature_width else (positions[:0],) * 3
         contents = (batch.tokens, positions, slots, token_type_ids, adapters, batch.logit_rows, *media, *work, *states)
-        for offset, size, array in zip(offsets, sizes, contents, strict=False):
-            staged[offset : offset + size][: array.size] = array.reshape(-1)
-        self._buffer[: len(host)].copy_(host, non_blocking=True)
+        for place, array in zip(places, contents, strict=False):
+            if size := array.size:
+                staged[place][:size] = array.ravel()
+        self._buffer[:length].copy_(host, non_blocking=True)
         _, narrow, work_items, merges = work.counts.tolist()
         return tuple(min(count, MAX_GRID_SIZE) for count in (narrow, work_items - narrow, merges))
 
@@ -299,8 +304,8 @@ class InputBuffers:
             index, new = upload(self._gpu, slots.astype(np.int64) * self._tables.blocks.shape[1] + entries, blocks)
             self._device_tables.index_copy_(0, index.view(torch.int64), new)
 
-    def _sizes(self, rows: int) -> list[int]:
+    def _layout(self, rows: int) -> tuple[list[slice], int]:
         work = 4, 6 * self._planner.max_work_items(rows), 2 * rows, rows, 3 * rows
         states = 1, 4 * rows, rows, rows
         tokens = rows, rows, rows * self._planner.groups, rows, rows, min(rows, self._logit_rows)
-        return [*tokens, *((rows, 3 * rows, rows) if self._feature_width else (0, 0, 0)), *work, *states]
+        return _places(*tokens, *((rows, 3 * rows, rows) if self._feature_width else (0, 0, 0)), *work, *states)
