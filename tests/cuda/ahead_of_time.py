@@ -89,13 +89,14 @@ def load(gpu, program, settings, context=4096, quant_format=None, dtype="bfloat1
     def read_quantized(gpu, source, stack, quant_format):
         return empty_matrix(gpu, stack, quant_format)
 
+    formats = quant_format if callable(quant_format) else lambda name: quant_format
     with mock.patch.multiple(
         weights, _read=read, quantize=quantize, quantize_fp8=quantize_fp8, read_quantized=read_quantized
     ):
         return executor.load_on(
             gpu,
             program,
-            SimpleNamespace(dtype=dtype, identity=None, quant_format=lambda name: quant_format),
+            SimpleNamespace(dtype=dtype, identity=None, quant_format=formats),
             settings,
             context,
         )

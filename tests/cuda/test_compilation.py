@@ -27,6 +27,7 @@ from tests.gpu_check.shapes import (
     QWEN3_30B_A3B,
     SMOLLM2_1_7B,
     config_of,
+    q4_k_m,
 )
 from tests.support import greedy_draws
 
@@ -78,8 +79,8 @@ def test_every_kernel_of_a_16_bit_model_compiles(capability):
         (86, QWEN2_0_5B, {"quantization": "int4", "kv_cache_dtype": "fp8", "dtype": "half"}),
         (89, SMOLLM2_1_7B, {"quantization": "int4", "kv_cache_dtype": "int8"}),
         (90, LLAMA_8B, {"quantization": "int4", "kv_cache_dtype": "fp8_e5m2"}),
-        (89, LLAMA_8B, {"quant_format": QuantFormat("fraction", 4, 32)}),
-        (89, LLAMA_8B, {"quant_format": QuantFormat("whole", 6, 16)}),
+        (89, LLAMA_8B, {"quant_format": q4_k_m}),
+        (89, LLAMA_8B, {"quant_format": QuantFormat("whole", 8, 32)}),
         (80, LLAMA_8B, {"quant_format": QuantFormat("e4m3", 8, 128)}),
         (89, LLAMA_8B, {"quant_format": QuantFormat("e4m3", 8, 128)}),
         (90, LLAMA_8B, {"quantization": "fp8", "enable_lora": True}),

@@ -2,7 +2,10 @@
 
 from itertools import pairwise
 from types import SimpleNamespace
+from unittest import mock
 
+import gguf
+import numpy as np
 import pytest
 
 pytest.importorskip("triton")
@@ -10,15 +13,18 @@ pytest.importorskip("triton")
 import torch
 import triton
 
-from octavo.backends.cuda.gpu import buckets, find_gpu, step_memory
+from octavo.backends.cuda.gpu import Gpu, buckets, find_gpu, step_memory
 from octavo.backends.cuda.layout import bytes_needed, choose_bits
-from octavo.backends.cuda.weights import quantize
+from octavo.backends.cuda.memory import memory_requirements_on
+from octavo.backends.cuda.weights import quantize, read_quantized
 from octavo.config.settings import EngineSettings
 from octavo.core.errors import DeviceMemoryError, StartupError
+from octavo.loader.gguf_blocks import block_size, unpack_rows
 from octavo.models import build_program
+from octavo.models.program import Weight
 from tests.cuda.ahead_of_time import Card, card, launches, load
 from tests.gpu_check.reference import dense
-from tests.gpu_check.shapes import BERT, GEMMA2_2B, LLAMA_8B, QWEN2_0_5B, SMOLLM2_1_7B, config_of
+from tests.gpu_check.shapes import BERT, GEMMA2_2B, LLAMA_8B, QWEN2_0_5B, SMOLLM2_1_7B, config_of, q4_k_m
 
 SMALL = QWEN2_0_5B | {"num_hidden_layers": 1}
 
@@ -124,6 +130,32 @@ def test_int4_averages_at_most_five_bits(shape):
     program = build_program(config_of(shape))
     full, packed = (bytes_needed(choose_bits(program, name), 2) for name in (None, "int4"))
     assert 4 < 16 * packed / full <= 5
+
+
+def test_a_q4_k_m_file_takes_little_more_than_its_size():
+    """Llama-3.1-8B's has 4.92 GB."""
+    program, settings = build_program(config_of(LLAMA_8B)), EngineSettings(model="x", enforce_eager=True)
+    source = SimpleNamespace(dtype="bfloat16", quant_format=q4_k_m)
+    planned = memory_requirements_on(card(89).spec, program, source, settings, 4096).weights
+    with launches(89), mock.patch("octavo.backends.cuda.executor.warm_up"):
+        matrices = load(card(89), program, settings, quant_format=q4_k_m).runner.model.weights.matrices.values()
+    loaded = sum(part.nbytes for matrix in matrices for part in (matrix.data, *matrix.parts) if part is not None)
+    assert loaded == pytest.approx(planned, rel=1e-3) and loaded < 5.13e9
+
+
+@pytest.mark.parametrize(("kind", "factors"), [("Q2_K", 80), ("Q3_K", 106), ("Q4_K", 0), ("Q5_K", 0), ("Q6_K", 206)])
+def test_k_quants_keep_the_values_that_the_gguf_package_reads(kind, factors):
+    """Random multiples seldom reach their largest value, as with an importance matrix. One row has no factors."""
+    generator = np.random.default_rng(0)
+    blocks = generator.integers(0, 256, (16, 2, block_size(kind)[1]), np.uint8)
+    blocks[..., factors : factors + 4] = generator.uniform(1e-4, 4e-4, (16, 2, 2)).astype(np.float16).view(np.uint8)
+    blocks[0, :, factors : factors + 4] = 0
+    stored = unpack_rows(kind, blocks.reshape(16, -1))
+    gpu, source = Gpu(torch.device("cpu"), "", 89, 1, 0), SimpleNamespace(read_quantized=lambda name: stored)
+    matrix = read_quantized(gpu, source, (Weight("", (16, 512)),), stored.quant_format)
+    wanted = gguf.dequantize(blocks.reshape(16, -1), gguf.GGMLQuantizationType[kind])
+    error, loader_error = (np.linalg.norm(got - wanted) for got in (dense(matrix).numpy(), stored.to_float32()))
+    assert error < 1.5 * loader_error + 3e-4 * np.linalg.norm(wanted)
 
 
 def test_the_searched_scale_beats_the_plain_range_and_copes_with_flat_groups():

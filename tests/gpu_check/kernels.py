@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -30,6 +31,7 @@ from octavo.core.batch import (
 )
 from octavo.loader.weights import MXFP4, NVFP4
 from octavo.models.program import (
+    ALL_POSITIONS,
     Attention,
     AttentionHeads,
     CacheSpec,
@@ -45,7 +47,7 @@ from octavo.models.program import (
 )
 from tests.gpu_check import reference
 from tests.gpu_check.reference import SkippedError, expect, expect_close
-from tests.gpu_check.shapes import random_codes
+from tests.gpu_check.shapes import Q4_K, Q6_K, random_codes
 
 _TOLERANCE = {torch.bfloat16: 0.02, torch.float16: 0.003, torch.float32: 1e-4}
 _KV_TOLERANCE = {"plain": 0.0, "int8": 0.04, "e4m3": 0.08, "e5m2": 0.16}
@@ -94,9 +96,11 @@ def stored_codes(gpu: Gpu, dtype: torch.dtype, kind: str, bits: int, group: int,
     _products(gpu, dtype, Matrix(pack(codes, bits), scales.view(torch.int32) | zeros, bits, kind, order))
 
 
-def fp4_codes(gpu: Gpu, dtype: torch.dtype, name: str) -> None:
+def two_level_codes(gpu: Gpu, dtype: torch.dtype, name: str) -> None:
     """Two fused matrices, which in NVFP4 have different factors."""
-    quant_format, shape = {"MXFP4": MXFP4, "NVFP4": NVFP4}[name], (1008, 2880) if gpu.real else (10, 192)
+    quant_format = {"MXFP4": MXFP4, "NVFP4": NVFP4, "Q4_K": Q4_K, "Q6_K": Q6_K}[name]
+    inputs = (2816, 512) if quant_format.k_quant else (2880, 192)
+    shape = (1008, inputs[0]) if gpu.real else (10, inputs[1])
     parts = {name: random_codes(quant_format, name, shape) for name in ("gate", "up")}
     stack = tuple(Weight(name, shape) for name in parts)
     matrix = read_quantized(gpu, SimpleNamespace(read_quantized=parts.get), stack, quant_format)
@@ -305,6 +309,46 @@ def paged_attention(
     run([(0, *spans[0])], 0, attend=True)
 
 
+def attention_masks(gpu: Gpu, kind: str) -> None:
+    """What encoders, images and cross-attention need. A causal sequence is read in three steps."""
+    heads, length = (AttentionHeads(16, 16, 72), 2600) if gpu.real else (AttentionHeads(2, 1, 24), 40)
+    image, pairs, unnamed = range(length // 2, length - 3), heads.size // 2, Weight("", ())
+    options = {
+        "encoder": {"causal": False, "position_bias": unnamed, "buckets": (0, 1, 1, 2, 3, 4, 4)},
+        "encoder with a window": {"causal": False, "sliding_window": length // 8},
+        "image": {"bidirectional_tokens": len(image), "sliding_window": length // 4},
+        "cross-attention": {"key_range": range(length // 2 - 2)},
+        "after cross-attention": {"key_range": range(length // 2, ALL_POSITIONS.stop)},
+    }[kind]
+    rope = RotaryEmbedding(tuple(1e4 ** (-i / pairs) for i in range(pairs)), axes=tuple(i % 3 for i in range(pairs)))
+    qkv, bias = _random(gpu, torch.bfloat16, length, (heads.queries + 2 * heads.kv) * heads.size), None
+    op = Attention(Value(heads.queries * heads.size), Value(qkv.shape[1]), 0, heads, rope, heads.size**-0.5, None)
+    op = dataclasses.replace(op, **options)
+    ids, last_visible = np.random.default_rng(0).integers(0, length, (length, 3)), np.arange(length)
+    last_visible[image] = image[-1]
+    inputs = reference.Inputs(None, *(torch.tensor(each, device=gpu.device) for each in (ids, last_visible)))
+    if op.position_bias:
+        bias = _random(gpu, torch.float32, 5, heads.queries)
+    wanted = reference.attention(op, qkv, bias=bias, inputs=inputs)
+
+    blocks = -(-length // 16)
+    cache = KVCacheTensor.allocate(gpu, blocks, 16, op.cache_spec, "plain", qkv.dtype)
+    cache.data.fill_(torch.nan)
+    tiles = attention.choose_tiles(gpu, heads, qkv.dtype, "plain", invariant=False)
+    planner = attention.make_planner(gpu, {heads: tiles}, 16, 0, False, op.causal)
+    buffers = InputBuffers(gpu, planner, length, 1, BlockTables(1, length, 16, 1), feature_width=1)
+    parts = torch.full((planner.max_partials, heads.queries, heads.size + 4), torch.nan, device=gpu.device)
+    weights = None, None if bias is None else attention.bias_by_distance(op, bias)
+    for start, end in itertools.pairwise((0, image.start, length - 1, length) if op.causal else (0, length)):
+        span, tables = np.array([[start], [end - start]]), full_block_table_updates(np.arange(blocks)[None])
+        media = {"position_ids": ids[start:end], "last_visible": last_visible[start:end]}
+        buffers.stage(ForwardBatch(0 * ids[start:end, 0], *span, *tables, span[0, :0], **media), end - start)
+        step, rows = buffers.arrays(end - start), qkv[start:end].clone()
+        rope_and_cache(gpu, op, rows, (), RopeTables.of(gpu, rope, length), step, cache)
+        got = attention.attend(gpu, op, rows, cache, step, tiles, planner.tile_rows, parts, *weights)
+        expect_close(got, wanted[start:end], _TOLERANCE[qkv.dtype], f"attention from position {start}")
+
+
 def _draws(rows: int, **changes: Any) -> SamplingMetadata:
     ones, zeros = np.ones(rows, np.float32), np.zeros(rows, np.int32)
     seeds = np.arange(rows, dtype=np.uint64) << np.uint64(40)
@@ -375,6 +419,30 @@ def random_draws(gpu: Gpu, top_k: int, top_p: float, min_p: float) -> None:
     )
 
 
+def shared_draws(gpu: Gpu) -> None:
+    """With the Gumbel-max trick, a token that wins among all also wins among fewer, in whatever blocks they lie."""
+    rows, vocabulary = (512, 50257) if gpu.real else (12, 512)
+    logits, sampler = _random(gpu, torch.float32, rows, vocabulary), CudaSampler(gpu, vocabulary, rows)
+    winners = sampler.sample(logits.clone(), _draws(rows, temperature=1)).result().tokens
+    own = logits[range(rows), winners.tolist()][:, None]
+    fewer = logits.masked_fill((torch.rand_like(logits) < 0.7) & (logits != own), -torch.inf)
+    expect((sampler.sample(fewer, _draws(rows, temperature=1)).result().tokens == winners).all(), "bans keep a winner")
+    in_nucleus = ((logits.softmax(1) * (logits > own)).sum(1) < 0.69).cpu().numpy()
+    tokens = sampler.sample(logits, _draws(rows, temperature=1, top_p=0.7)).result().tokens
+    expect(in_nucleus.any() and (tokens == winners)[in_nucleus].all(), "top-p keeps a winner that it allows")
+
+
+def timestamps(gpu: Gpu) -> None:
+    vocabulary, first = (51866, 50365) if gpu.real else (300, 200)
+    logits = torch.zeros((3, vocabulary), device=gpu.device)
+    logits[:, first + 5], logits[:, 9] = 1, np.log(vocabulary - first + np.e - 1) - 0.05
+    logits[1, 9] += 0.1
+    metadata = _draws(3, logprobs=0, first_timestamps=np.array([first, first, 0], np.int32))
+    samples = CudaSampler(gpu, vocabulary, 3).sample(logits.clone(), metadata).result()
+    expect(samples.tokens.tolist() == [first + 5, 9, 9], "a timestamp is chosen if together they are likeliest")
+    expect(abs(samples.scores.logprobs[0] - logits[0].log_softmax(0)[first + 5].item()) < 1e-4, "logprobs are raw")
+
+
 def _case(check: Callable[..., None], *arguments: object) -> tuple[str, Callable[[Gpu], None]]:
     def run(gpu: Gpu) -> None:
         torch.manual_seed(0)
@@ -393,6 +461,7 @@ def cases(real: bool) -> dict[str, Callable[[Gpu], None]]:
     )
     gemma4, mla = AttentionHeads(16, 2, 512), AttentionHeads(32, 1, 576, 512)
     widest = [(gemma4, "plain"), (mla, "plain"), (mla, "int8")] if real else []
+    masks = "encoder", "encoder with a window", "image", "cross-attention", "after cross-attention"
     return dict(
         [
             _case(matrices, bf16, DENSE, long),
@@ -407,8 +476,10 @@ def cases(real: bool) -> dict[str, Callable[[Gpu], None]]:
             _case(stored_codes, fp16, "whole", 8, 32, False),
             _case(stored_codes, bf16, "fraction", 4, 64, False),
             _case(stored_codes, bf16, "e4m3", 8, 128, False),
-            _case(fp4_codes, bf16, "MXFP4"),
-            _case(fp4_codes, fp16, "NVFP4"),
+            _case(two_level_codes, bf16, "Q4_K"),
+            _case(two_level_codes, bf16, "Q6_K"),
+            _case(two_level_codes, bf16, "MXFP4"),
+            _case(two_level_codes, fp16, "NVFP4"),
             _case(norm, bf16),
             _case(persistent_product, bf16, DENSE),
             _case(persistent_product, bf16, "fp8"),
@@ -426,7 +497,10 @@ def cases(real: bool) -> dict[str, Callable[[Gpu], None]]:
             *(_case(paged_attention, bf16, heads, format, None) for heads, format in widest),
             _case(paged_attention, fp16, qwen, "e5m2", None),
             _case(paged_attention, fp16, qwen, "int8", 100),
+            *(_case(attention_masks, kind) for kind in masks),
             _case(greedy_and_scores),
+            _case(shared_draws),
+            _case(timestamps),
             _case(random_draws, 0, 1.0, 0.0),
             _case(random_draws, 0, 1.0, 0.5),
             _case(random_draws, 3, 1.0, 0.0),

@@ -1,6 +1,7 @@
 """What the backend is checked against: the same mathematics in plain torch and float32."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -12,8 +13,10 @@ from octavo.models.program import (
     CausalConv1d,
     Concat,
     Embedding,
+    Features,
     GatedDeltaRule,
     GatedLinear,
+    LayerNorm,
     Linear,
     LinearAttention,
     MoE,
@@ -51,14 +54,36 @@ def dense(matrix: Matrix) -> torch.Tensor:
         return matrix.data.float()
     words = matrix.data.int().view(*matrix.groups.shape, -1)
     codes = torch.cat([(words >> shift) % 2**matrix.bits for shift in range(0, 16, matrix.bits)], 2)
+    if matrix.super_blocks is not None:
+        return _k_quants(matrix, codes)
     scale, zero = (matrix.groups & ~ZERO_MASK).view(torch.float32), (matrix.groups & ZERO_MASK) / ZERO_STEPS
     values = codes.to(torch.uint8).view(torch.float8_e4m3fn).float() if matrix.fp8 else codes
     weights = ((values - zero[..., None]) * scale[..., None]).flatten(1)
     return weights if matrix.order is None else weights[:, matrix.order.argsort()]
 
 
+def _k_quants(matrix: Matrix, codes: torch.Tensor) -> torch.Tensor:
+    if matrix.high_bits is not None:
+        high = matrix.high_bits.view(*matrix.groups.shape, -1)
+        codes += 16 * torch.cat([(high >> shift) % 4 for shift in range(0, 8, 2)], 2)
+    factors = matrix.super_blocks.view(torch.float16).view(-1, 1, 2).float() / 128
+    pairs = (factors * matrix.groups.view(torch.int8).view(len(factors), -1, 2)).view(*matrix.groups.shape, 2)
+    return (codes * pairs[..., :1] - pairs[..., 1:]).flatten(1)
+
+
 def rms_norm(x: torch.Tensor, gain: torch.Tensor, epsilon: float) -> torch.Tensor:
     return torch.nn.functional.rms_norm(x.float(), x.shape[-1:], gain.float(), epsilon)
+
+
+class Inputs(NamedTuple):
+    """What a sequence has besides its tokens, as in `ForwardBatch`."""
+
+    features: torch.Tensor | None = None  # for every row; NaN in those that have none
+    position_ids: torch.Tensor | None = None
+    last_visible: torch.Tensor | None = None
+
+
+_TEXT = Inputs()
 
 
 def attention(
@@ -68,6 +93,8 @@ def attention(
     gains: Sequence[torch.Tensor] = (),
     sinks: torch.Tensor | None = None,
     kv: dict | None = None,
+    bias: torch.Tensor | None = None,
+    inputs: Inputs = _TEXT,
 ) -> torch.Tensor:
     """Over one whole sequence; the result starts at position `first`. `kv` keeps each layer's keys and values."""
     heads, kv = op.heads, {} if kv is None else kv
@@ -77,18 +104,33 @@ def attention(
     if op.value_norm:
         v = torch.nn.functional.rms_norm(v, v.shape[-1:], eps=op.eps)
     at = torch.arange(len(qkv), device=qkv.device)
-    angles = at[:, None, None] * torch.tensor(op.rope.frequencies, device=qkv.device)
+    ids = at[:, None] if inputs.position_ids is None else inputs.position_ids[:, list(op.rope.axes or [0])]
+    angles = ids[:, None] * torch.tensor(op.rope.frequencies, device=qkv.device)
     cos, sin = angles.cos() * op.rope.attention_factor, angles.sin() * op.rope.attention_factor
 
     def rotate(x: torch.Tensor) -> torch.Tensor:
         low, high, rest = torch.tensor_split(x, [cos.shape[-1], 2 * cos.shape[-1]], -1)
         return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1)
 
-    k, v = kv.setdefault(op.layer, (rotate(k), k[..., -heads.latent :] if heads.latent else v))
+    if not op.shares_kv:
+        own = rotate(k), k[..., -heads.latent :] if heads.latent else v
+        earlier = kv.get(op.layer, (own[0][:0], own[1][:0]))  # an encoder's, for the first positions
+        kv[op.layer] = [torch.cat([old, new[len(old) :]]) for old, new in zip(earlier, own, strict=True)]
+    if not heads.queries:
+        return q.flatten(1)
+    k, v = kv[op.layer]
     scores = torch.einsum("qhgd,khd->hgqk", torch.unflatten(rotate(q)[first:], 1, (heads.kv, -1)), k) * op.scale
     scores = _capped(scores, op.softcap)
     behind = at[first:, None] - at
-    scores.masked_fill_((behind < 0) & op.causal | (behind >= (op.sliding_window or len(qkv))), -torch.inf)
+    if bias is not None:
+        buckets = at.new_tensor(op.buckets)[(len(op.buckets) // 2 - behind).clamp(0, len(op.buckets) - 1)]
+        scores += bias[buckets].permute(2, 0, 1).reshape(scores.shape)
+    last = inputs.last_visible if op.bidirectional_tokens and inputs.last_visible is not None else at
+    hidden = (at > last[first:, None]) & op.causal | (
+        (behind if op.causal else behind.abs()) >= (op.sliding_window or len(qkv))
+    )
+    hidden |= (at >= op.key_range.stop) | (at < op.key_range.start) & (behind != 0)
+    scores.masked_fill_(hidden, -torch.inf)
     out = torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), v)
     if sinks is not None:
         out *= (scores.logsumexp(-1).permute(2, 0, 1) - sinks.view(heads.kv, -1)).sigmoid()[..., None]
@@ -134,12 +176,15 @@ def route(routing: Routing, logits: torch.Tensor, score_bias: torch.Tensor | Non
     return weights * routing.scale * (1 if scales is None else scales)
 
 
-def logprobs(program: Program, weights: dict[Weight, torch.Tensor], tokens: list[int]) -> torch.Tensor:
-    """Row `i` is the distribution of the token after `tokens[i]`."""
-    return results(program, weights, tokens).log_softmax(-1)
+def results(
+    program: Program,
+    weights: dict[Weight, torch.Tensor],
+    tokens: list[int],
+    inputs: Inputs = _TEXT,
+    kv: dict | None = None,
+) -> dict[str, torch.Tensor]:
+    """The program's outputs for every token of one sequence."""
 
-
-def results(program: Program, weights: dict[Weight, torch.Tensor], tokens: list[int]) -> torch.Tensor:
     def read(*stack: Weight) -> torch.Tensor:
         return torch.cat([weights[weight] for weight in stack]) if stack[1:] else weights[stack[0]]
 
@@ -153,14 +198,20 @@ def results(program: Program, weights: dict[Weight, torch.Tensor], tokens: list[
         return project(hidden, op.downs, op.down_biases, expert)
 
     values: dict[Value, torch.Tensor] = {}
-    kv: dict = {}
+    kv = {} if kv is None else kv
     for op in program.ops:
         match op:
             case Embedding():
-                out = read(op.table)[tokens] * op.scale + (read(op.positions)[: len(tokens)] if op.positions else 0)
+                out = read(op.table)[tokens] * op.scale
+                out[op.position_offset :] += read(op.positions)[: len(out) - op.position_offset] if op.positions else 0
                 out += read(op.token_types)[0] if op.token_types else 0
+            case Features() if inputs.features is None:
+                out = values[op.x]
+            case Features():
+                own, x = inputs.features[:, op.first_column :][:, : op.out.width], values.get(op.x, 0)
+                out = torch.where(own.isnan(), x, own + x * op.adds)
             case Norm():
-                out = values[op.x] - (values[op.x].mean(1, keepdim=True) if op.bias else 0)
+                out = values[op.x] - (values[op.x].mean(1, keepdim=True) if isinstance(op, LayerNorm) else 0)
                 out = torch.nn.functional.rms_norm(
                     out.view(len(out), op.groups, -1), [op.x.width // op.groups], eps=op.eps
                 )
@@ -183,14 +234,15 @@ def results(program: Program, weights: dict[Weight, torch.Tensor], tokens: list[
                 )
                 out = sum(shares[:, expert, None] * mlp(op, values[op.x], expert) for expert in range(len(op.ups)))
             case Attention():
-                out = attention(op, values[op.qkv], 0, [read(norm) for norm in op.qk_norms], weights.get(op.sinks), kv)
+                gains, sinks = [read(norm) for norm in op.qk_norms], weights.get(op.sinks)
+                out = attention(op, values[op.qkv], 0, gains, sinks, kv, weights.get(op.position_bias), inputs)
             case CausalConv1d():
                 out = causal_conv1d(op, values[op.x], read(op.weight), weights.get(op.bias))
             case LinearAttention():
                 out = linear_attention(op, values[op.x], values[op.gates], *map(read, weights_of(op)))
         residual = getattr(op, "residual", None)
         values[op.out] = out + values[residual] if residual else out
-    return out
+    return {name: values[value] for name, value in program.outputs.items()}
 
 
 def _activate(activation: str | None, x: torch.Tensor) -> torch.Tensor:

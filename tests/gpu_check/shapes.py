@@ -6,6 +6,7 @@ Under Triton's interpreter the check is a rehearsal: the same code runs on tiny 
 import contextlib
 import functools
 import json
+import re
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -25,7 +26,8 @@ from tests.gpu_check.reference import expect
 REHEARSAL = triton.knobs.runtime.interpret
 VOCABULARY = 128 if REHEARSAL else 30000  # of the prompts
 
-AWQ, Q4_K, FP8 = QuantFormat("whole", 4, 128), QuantFormat("fraction", 4, 32), QuantFormat("e4m3", 8, 128)
+AWQ, FP8 = QuantFormat("whole", 4, 128), QuantFormat("e4m3", 8, 128)
+Q4_K, Q6_K = QuantFormat("fraction", 4, 32, k_quant=True), QuantFormat("whole", 6, 16, k_quant=True)
 
 
 def _shape(family, layers, hidden, inner, heads, **more):
@@ -122,7 +124,7 @@ class Weights(DummyWeights):
         self._unscaled = {op.qk_norms[0].name for op in program.attentions if op.scale == 1 and op.qk_norms}
         self._shapes = {w.name: w.shape for w in program.weights if len(w.shape) == 2 and w not in plain}
         self._coding, self._alike = quant_format, alike
-        self._tensor, self._codes = functools.cache(super().read), functools.cache(self._random_codes)
+        self._tensor, self._codes = functools.cache(super().read), functools.cache(random_codes)
 
     def read(self, name, shape):
         if name in self._unscaled:
@@ -130,13 +132,17 @@ class Weights(DummyWeights):
         return self._tensor("", shape) if self._alike and len(shape) == 2 else super().read(name, shape)
 
     def quant_format(self, name):
-        return self._coding if name in self._shapes and self._shapes[name][1] % 64 == 0 else None
+        if name not in self._shapes or self._shapes[name][1] % 64:
+            return None
+        return q4_k_m(name) if self._coding == Q4_K else self._coding
 
     def read_quantized(self, name, rows=ALL_ROWS):
-        return self._codes("" if self._alike else name, self._shapes[name])[rows]
+        return self._codes(self.quant_format(name), "" if self._alike else name, self._shapes[name])[rows]
 
-    def _random_codes(self, name, shape):
-        return random_codes(self._coding, name, shape)
+
+def q4_k_m(name):
+    """llama.cpp's most used mixture has 6 bits for the LM head, and for two matrices in half of the layers."""
+    return Q6_K if re.search(r"lm_head|[02468]\.(self_attn\.v|mlp\.down)_proj", name) else Q4_K
 
 
 def random_codes(quant_format, name, shape):
@@ -153,6 +159,14 @@ def random_codes(quant_format, name, shape):
         else:
             scales, factor = 2.0 ** (np.round(np.log2(usual)) - generator.integers(0, 2, groups)), 1.0
         return replace(make_quantized_weight(quant_format, codes & 15, scales, 0, quant_format.group), scale=factor)
+    if quant_format.k_quant:
+        levels, (multiples, minimums) = (
+            2**quant_format.bits,
+            generator.integers(32, 64, (2, shape[0], shape[1] // quant_format.group)),
+        )
+        zeros = 7.5 * minimums / multiples if quant_format.kind == "fraction" else levels // 2
+        scales = multiples / 14 / levels * shape[1] ** -0.5
+        return make_quantized_weight(quant_format, codes % levels, scales, zeros, quant_format.group)
     scales = generator.uniform(0.5, 1.5, (shape[0], shape[1] // quant_format.group)) / 4.6 * shape[1] ** -0.5
     zeros = generator.integers(7, 9, scales.shape) if quant_format.kind == "whole" else 7.5
     return make_quantized_weight(quant_format, codes & 15, scales.astype(np.float16), zeros, quant_format.group)

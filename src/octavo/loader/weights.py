@@ -21,6 +21,7 @@ from octavo.models.family import EMBEDDING, Shape
 
 ZERO_MASK, ZERO_STEPS = 0x1FFF, 32
 MAX_GROUP_SIZE = 128
+SUPER_BLOCK = 256
 ALL_ROWS = slice(None)
 
 Index = slice | NDArray[Any]
@@ -76,6 +77,8 @@ class QuantFormat:
     bits: int
     group: int
     order: bytes = b""  # for act-order checkpoints: the input that each stored column belongs to, as int32
+    # GGUF's K-quants: in `SUPER_BLOCK` columns, the scales are small multiples of one number, and so are the minimums.
+    k_quant: bool = False
 
     @property
     def columns(self) -> NDArray[np.int32] | None:

@@ -19,7 +19,15 @@ from octavo.backends.cuda.cache_access import cache_access
 from octavo.backends.cuda.gpu import CudaGraphs, Gpu, buckets, is_out_of_memory, step_memory, usage_reader
 from octavo.backends.cuda.inputs import InputBuffers
 from octavo.backends.cuda.kernels.matmul import ROW_CLASSES
-from octavo.backends.cuda.layout import DENSE, FusedWeights, always_dense, bytes_needed, choose_bits, stored_formats
+from octavo.backends.cuda.layout import (
+    DENSE,
+    FusedWeights,
+    always_dense,
+    bytes_needed,
+    choose_bits,
+    split_mixed_formats,
+    stored_formats,
+)
 from octavo.backends.cuda.memory import (
     Numerics,
     choose_limits,
@@ -208,6 +216,7 @@ def load_on(
     torch.cuda.empty_cache()
     free = gpu.free_memory()
     budget = min(int(settings.gpu_memory_utilization * gpu.memory), usable_memory(free)) - reserved.bytes
+    program = program if settings.quantization else split_mixed_formats(program, weights)
     quant_formats = {} if settings.quantization else stored_formats(program, weights)
     _check_weights_fit(gpu, program, quant_formats, settings, numerics, budget)
     collectives = CudaCollectives(gpu, program, ranks, numerics.invariant) if ranks else None

@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Mapping
-from itertools import chain
+from dataclasses import replace
+from itertools import chain, groupby
 
 from octavo.core.errors import StartupError
-from octavo.loader.weights import MAX_GROUP_SIZE, NVFP4, QuantFormat, WeightSource
+from octavo.loader.weights import MAX_GROUP_SIZE, NVFP4, SUPER_BLOCK, QuantFormat, WeightSource
 from octavo.models.program import (
     Attention,
     BatchedLinear,
     CausalConv1d,
+    Concat,
     Embedding,
     GatedLinear,
     Linear,
@@ -20,6 +22,7 @@ from octavo.models.program import (
     Program,
     RotaryEmbedding,
     SelectiveScan,
+    Value,
     Weight,
     weights_of,
 )
@@ -102,6 +105,26 @@ def choose_bits(program: Program, quantization: str | None) -> dict[FusedWeights
     return mixed if 8 * bytes_needed(mixed, 2) <= _MAX_MEAN_BITS * sum(map(count_weights, bits)) else bits
 
 
+def split_mixed_formats(program: Program, source: WeightSource) -> Program:
+    """A Q4_K_M file has Q and K in 4 bits and V in 6. Fused, all three would need the wider format."""
+
+    def split(op: Op) -> list[Op]:
+        if not isinstance(op, Linear) or op.residual:
+            return [op]
+        formats = [source.quant_format(weight.name) for weight in op.weights]
+        if len(set(formats)) == 1 or not any(each and each.k_quant for each in formats):
+            return [op]
+        parts, first = [], 0
+        for _, run in groupby(formats):
+            own = slice(first, first := first + len(list(run)))
+            out = Value(sum(weight.shape[0] for weight in op.weights[own]))
+            parts.append(replace(op, out=out, weights=op.weights[own], biases=op.biases[own]))
+        values = tuple(part.out for part in parts)
+        return [*parts, Concat(op.out, values, tuple(range(value.width) for value in values))]
+
+    return replace(program, body=tuple(chain.from_iterable(map(split, program.body))))
+
+
 def stored_formats(program: Program, source: WeightSource) -> dict[FusedWeights, QuantFormat]:
     """For each fused matrix that the checkpoint stores quantized: one format that can hold all its parts."""
     quant_formats, dense = {}, always_dense(program)
@@ -116,6 +139,9 @@ def stored_formats(program: Program, source: WeightSource) -> dict[FusedWeights,
                 f"{stack[0].name} is quantized in a different format or order than the matrices it is fused with, "
                 "which the CUDA backend does not support: add --quantization int8 to requantize them"
             )
+        if len(set(own)) == 1 and own[0].k_quant and stack[0].shape[1] % SUPER_BLOCK == 0:
+            quant_formats[stack] = replace(own[0], bits=4 if own[0].bits == 4 else 6)
+            continue
         kind = min(quant_format.kind for quant_format in own)  # "fraction" covers "whole"
         bits = 4 if all(quant_format.bits == 4 for quant_format in own) else 8
         quant_formats[stack] = QuantFormat(kind, bits, min(quant_format.group for quant_format in own), own[0].order)
@@ -137,6 +163,8 @@ def bytes_needed(
         if quant_format := quant_formats.get(stack):
             width, size, group_bytes = quant_format.bits, quant_format.group, 1 if quant_format.kind == "e2m1" else 4
             total += count // inputs * 4 if quant_format == NVFP4 else 0
+            if quant_format.k_quant:
+                group_bytes, total = 2, total + count // SUPER_BLOCK * 4
         total += count * itemsize if width == DENSE or not size else count * width // 8 + count // size * group_bytes
     return total
 

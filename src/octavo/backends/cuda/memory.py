@@ -12,6 +12,7 @@ from octavo.backends.cuda.layout import (
     bytes_needed,
     choose_bits,
     rope_table_width,
+    split_mixed_formats,
     stored_formats,
     vector_bytes,
 )
@@ -87,6 +88,7 @@ def memory_requirements_on(
 ) -> MemoryRequirements:
     numerics, context = choose_numerics(program, settings, weights), settings.max_model_len or model_context
     limits = choose_limits(gpu, program, settings, model_context)
+    program = program if settings.quantization else split_mixed_formats(program, weights)
     quant_formats = {} if settings.quantization else stored_formats(program, weights)
     kv_layout = kv_cache_layout(program, context)
     matrices = bytes_needed(choose_bits(program, settings.quantization), numerics.itemsize, quant_formats)

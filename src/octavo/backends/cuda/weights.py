@@ -3,6 +3,9 @@
 A quantized row is split into groups, each with a scale and zero point packed as in `loader/weights.py`. Codes are
 packed into 16-bit words by planes: with `w` words in a group, field `j` of word `i` holds the group's code `j * w + i`.
 Masking consecutive words therefore gives consecutive codes. FP4 keeps its checkpoint's one byte for a group's scale.
+
+GGUF's K-quants keep their two levels: a group has a byte each for its scale and its minimum, and a super-block has a
+float16 factor for each. Codes of 6 bits are packed as 4-bit ones, and a byte beside each word holds their high bits.
 """
 
 import warnings
@@ -15,7 +18,17 @@ import torch
 from octavo.backends.cuda.gpu import Gpu
 from octavo.backends.cuda.layout import DENSE, FusedWeights, count_weights, group_size, vectors_of
 from octavo.core.io_utils import progress
-from octavo.loader.weights import MAX_GROUP_SIZE, MXFP4, NVFP4, ZERO_MASK, ZERO_STEPS, QuantFormat, WeightSource
+from octavo.loader.weights import (
+    MAX_GROUP_SIZE,
+    MXFP4,
+    NVFP4,
+    SUPER_BLOCK,
+    ZERO_MASK,
+    ZERO_STEPS,
+    QuantFormat,
+    QuantizedWeight,
+    WeightSource,
+)
 from octavo.models.program import Program
 
 _CLIP_RATIOS = {4: (1.0, 0.97, 0.94, 0.91, 0.88, 0.85, 0.81, 0.76, 0.7), 8: (1.0,)}
@@ -32,12 +45,14 @@ class Activations(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Matrix:
     data: torch.Tensor  # [outputs, inputs], or int16 words [outputs, inputs * bits / 16]
-    groups: torch.Tensor | None = None  # [outputs, groups]: int32, or uint8 for FP4
+    groups: torch.Tensor | None = None  # [outputs, groups]: int32, or uint8 for FP4, or int16 for K-quants
     bits: int = DENSE
-    # "whole", "fraction" or "e4m3" as in `QuantFormat`; "e4m3_rows" if each row has one scale; "mxfp4" or "nvfp4"
+    # "whole", "fraction" or "e4m3" as in `QuantFormat`; "e4m3_rows" if each row has one scale; "mxfp4", "nvfp4" or "k"
     kind: str = "whole"
     order: torch.Tensor | None = None  # for act-order: the input that each column belongs to
     row_scales: torch.Tensor | None = None  # float32, for NVFP4: each of the fused matrices has its own factor
+    super_blocks: torch.Tensor | None = None  # int32 [outputs, super-blocks], for K-quants
+    high_bits: torch.Tensor | None = None  # uint8, in the shape of `data`
 
     @property
     def outputs(self) -> int:
@@ -59,6 +74,11 @@ class Matrix:
     def layout(self) -> dict[str, Any]:
         """The constants that describe the matrix to a kernel."""
         return {"INPUTS": self.inputs, "BITS": self.bits, "GROUP": self.group, "CODE": self.kind}
+
+    @property
+    def parts(self) -> tuple[torch.Tensor | None, ...]:
+        """What a kernel needs besides the data."""
+        return self.groups, self.super_blocks, self.high_bits, self.row_scales
 
     def operand(self, x: Activations) -> torch.Tensor:
         """The data as the kernel reads it. With FP8 activations, the weights are not dequantized."""
@@ -98,11 +118,11 @@ def quantize_fp8(dense: torch.Tensor) -> Matrix:
     return Matrix(words, scales.repeat(1, inputs // MAX_GROUP_SIZE), 8, "e4m3_rows")
 
 
-def pack(codes: torch.Tensor, bits: int) -> torch.Tensor:
+def pack(codes: torch.Tensor, bits: int, dtype: torch.dtype = torch.int16) -> torch.Tensor:
     """From [outputs, groups, codes] to [outputs, words]."""
-    planes = codes.to(torch.int16).view(*codes.shape[:2], 16 // bits, -1)
-    shifts = torch.arange(0, 16, bits, dtype=torch.int16, device=codes.device)[:, None]
-    return (planes << shifts).sum(2, dtype=torch.int16).flatten(1)
+    planes = codes.to(dtype).view(*codes.shape[:2], 8 * dtype.itemsize // bits, -1)
+    shifts = torch.arange(0, 8 * dtype.itemsize, bits, dtype=dtype, device=codes.device)[:, None]
+    return (planes << shifts).sum(2, dtype=dtype).flatten(1)
 
 
 def _codes(weights: torch.Tensor, scale: torch.Tensor, zero: torch.Tensor, bits: int) -> torch.Tensor:
@@ -127,6 +147,7 @@ def _search(weights: torch.Tensor, bits: int, dtype: torch.dtype) -> tuple[torch
 
 
 _PACK_CHUNK_ROWS = 2048  # bounds the scratch memory
+_FACTOR_CHUNK = 1 << 18  # likewise, in groups
 
 
 @dataclass(frozen=True, slots=True)
@@ -175,6 +196,12 @@ def _read(gpu: Gpu, source: WeightSource, stack: FusedWeights, dtype: torch.dtyp
 
 def empty_matrix(gpu: Gpu, stack: FusedWeights, quant_format: QuantFormat) -> Matrix:
     outputs, inputs = sum(weight.shape[0] for weight in stack), stack[0].shape[1]
+    if quant_format.k_quant:
+        words = torch.empty((outputs, inputs // 4), dtype=torch.int16, device=gpu.device)
+        matrix = Matrix(words, words.new_empty((outputs, inputs // quant_format.group)), 4, "k")
+        super_blocks = words.new_empty((outputs, inputs // SUPER_BLOCK), dtype=torch.int32)
+        high_bits = torch.empty_like(words, dtype=torch.uint8) if quant_format.bits > 4 else None
+        return replace(matrix, super_blocks=super_blocks, high_bits=high_bits)
     kind = {MXFP4: "mxfp4", NVFP4: "nvfp4"}.get(quant_format, quant_format.kind)
     words = torch.empty((outputs, inputs * quant_format.bits // 16), dtype=torch.int16, device=gpu.device)
     group_type = torch.uint8 if quant_format.kind == "e2m1" else torch.int32
@@ -191,6 +218,9 @@ def read_quantized(gpu: Gpu, source: WeightSource, stack: FusedWeights, quant_fo
         for part in (whole[first : first + _PACK_CHUNK_ROWS] for first in range(0, len(whole.codes), _PACK_CHUNK_ROWS)):
             rows, done = slice(done, done + len(part.codes)), done + len(part.codes)
             codes = torch.tensor(part.codes, device=gpu.device).view(len(part.codes), -1, quant_format.group)
+            if quant_format.k_quant:
+                _store_k_quants(matrix, rows, codes, part)
+                continue
             matrix.data[rows] = pack(codes, quant_format.bits)
             words = torch.tensor(part.words.repeat(part.quant_format.group // quant_format.group, 1), device=gpu.device)
             if matrix.row_scales is not None:
@@ -199,3 +229,31 @@ def read_quantized(gpu: Gpu, source: WeightSource, stack: FusedWeights, quant_fo
             matrix.groups[rows] = words >> 23 if matrix.kind == "mxfp4" else words
     one_scale = matrix.kind == "e4m3" and bool((matrix.groups == matrix.groups[:, :1]).all())
     return replace(matrix, kind="e4m3_rows") if one_scale else matrix
+
+
+def _store_k_quants(matrix: Matrix, rows: slice, codes: torch.Tensor, part: QuantizedWeight) -> None:
+    assert matrix.groups is not None and matrix.super_blocks is not None
+    words = torch.tensor(part.words, device=codes.device).view(-1, SUPER_BLOCK // matrix.group)
+    scales = (words & ~ZERO_MASK).view(torch.float32)
+    minimums = scales * (words & ZERO_MASK) / ZERO_STEPS
+    if matrix.high_bits is not None:
+        unused = 6 - part.quant_format.bits  # the kernels are most precise for codes around the middle of their range
+        codes, scales = codes << unused, scales / 2**unused
+        matrix.high_bits[rows] = pack(codes >> 4, 2, torch.uint8)
+    matrix.data[rows] = pack(codes & 15, 4)
+    chunks = torch.stack([scales, minimums], 2).split(_FACTOR_CHUNK // words.shape[1])
+    factors, multiples = (torch.cat(each) for each in zip(*map(_common_factors, chunks), strict=True))
+    matrix.super_blocks[rows] = factors.view(len(codes), -1).view(torch.int32)
+    matrix.groups[rows] = multiples.view(len(codes), -1).view(torch.int16)
+
+
+def _common_factors(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Finds the file's factors again: `values` [super-blocks, groups, 2] are a float16 / 128 times int8 multiples."""
+    largest = values.gather(1, values.abs().argmax(1, keepdim=True))
+    # Whatever multiple the largest value was in the file, one of these is a multiple of that.
+    counts = torch.arange(-128, -64, device=values.device)[:, None, None, None]
+    factors = (largest * 128 / counts).half()
+    steps = factors.float() / 128
+    multiples = (values / steps).nan_to_num_(0).round_().clamp_(-128, 127)
+    best = (multiples * steps).sub_(values).abs_().amax(2, keepdim=True).argmin(0, keepdim=True)
+    return factors.gather(0, best)[0], multiples.gather(0, best.expand(1, *values.shape))[0].to(torch.int8)

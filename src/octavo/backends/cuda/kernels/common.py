@@ -4,6 +4,9 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from octavo.loader.weights import SUPER_BLOCK
+
+_SUPER_BLOCK = tl.constexpr(SUPER_BLOCK)
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
@@ -82,8 +85,38 @@ def apply_gate(gate, up, ACTIVATION: tl.constexpr):
 
 
 @triton.jit
+def load_groups(groups, super_blocks, at, mask, GROUP: tl.constexpr):
+    """`at` counts groups from the matrix's start. A K-quant's two levels are joined in 64 bits."""
+    group = tl.load(groups + at, mask, 0)
+    if super_blocks is not None:
+        factors = tl.load(super_blocks + at // (_SUPER_BLOCK // GROUP), mask, 0)
+        group = factors.to(tl.int64) << 32 | group.to(tl.uint16, bitcast=True).to(tl.int64)
+    return group
+
+
+@triton.jit
+def _k_product(groups, INDEX: tl.constexpr):
+    factor = (groups >> (32 + 16 * INDEX)).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+    return factor * (1 / 128) * (groups >> (8 * INDEX)).to(tl.int8).to(tl.float32)
+
+
+@triton.jit
+def minimum_of(groups):
+    """A K-quant's weight is code * scale - minimum."""
+    return _k_product(groups, 1)
+
+
+@triton.jit
+def six_bit_codes(words, high_bits, shift):
+    """Those whose low bits lie `shift` bits up in `words`."""
+    return ((words >> shift & 15) | (high_bits.to(tl.int16) >> shift // 2 & 3) << 4).to(tl.int16)
+
+
+@triton.jit
 def scale_of(groups, CODE: tl.constexpr):
-    if CODE == "mxfp4":
+    if CODE == "k":
+        scale = _k_product(groups, 0)
+    elif CODE == "mxfp4":
         scale = (groups.to(tl.int32) << 23).to(tl.float32, bitcast=True)
     elif CODE == "nvfp4":
         scale = widen_e4m3(groups.to(tl.int32))
@@ -124,7 +157,10 @@ def dequantize(words, groups, shift, BITS: tl.constexpr, CODE: tl.constexpr):
     elif CODE == "mxfp4" or CODE == "nvfp4":  # in a float16's place, a code is its value over 2**14
         halves = (((codes & 7) << 9) | ((codes & 8) << 12)).to(tl.int16).to(tl.float16, bitcast=True)
         values = halves.to(tl.float32) * 2.0**14
+    elif CODE == "k":
+        values = codes.to(tl.float32)
     else:
         # A code set into the mantissa of 2**18 is that much more, which avoids a slow conversion.
         values = ((codes << 5) | 0x48800000).to(tl.float32, bitcast=True) - (zero_of(groups) + 2.0**18)
-    return values * scale_of(groups, CODE)
+    values *= scale_of(groups, CODE)
+    return values - minimum_of(groups) if CODE == "k" else values

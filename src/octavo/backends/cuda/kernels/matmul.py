@@ -23,7 +23,10 @@ from octavo.backends.cuda.kernels.common import (
     dequantize,
     dot,
     launch_dependents,
+    load_groups,
+    minimum_of,
     scale_of,
+    six_bit_codes,
     swizzle,
     wait_for_previous,
     zero_of,
@@ -92,7 +95,7 @@ def matmul(
     width = outputs // 2 if gate and whole else outputs
     out = x.data.new_empty((tile.splits, rows, width), dtype=dtype if whole else torch.float32)
     _matmul[(triton.cdiv(rows, tile.rows) * triton.cdiv(outputs, tile.outputs), tile.splits)](
-        out, *x, matrix.operand(x), matrix.groups, matrix.row_scales, bias if whole else None, rows,
+        out, *x, matrix.operand(x), *matrix.parts, bias if whole else None, rows,
         WIDTH=width, GATE=gate if gate and whole else "", BATCH=1, **tile.options(matrix), **gpu.launch_options,
     )  # fmt: skip
     return out[0] if whole else sum_splits(gpu, out, dtype, bias, gate)
@@ -103,7 +106,7 @@ def batched_matmul(gpu: Gpu, x: torch.Tensor, matrix: Matrix) -> torch.Tensor:
     batch, tile = x.shape[1] // matrix.inputs, choose_tile(gpu, matrix, len(x), x.dtype, invariant=True)
     out, width = x.new_empty((len(x), matrix.outputs)), matrix.outputs // batch
     _matmul[(triton.cdiv(len(x), tile.rows) * triton.cdiv(width, tile.outputs), 1, batch)](
-        out, x, None, matrix.data, None, None, None, len(x),
+        out, x, None, matrix.data, *matrix.parts, None, len(x),
         WIDTH=width, GATE="", BATCH=batch, **tile.options(matrix), **gpu.launch_options,
     )  # fmt: skip
     return out
@@ -159,7 +162,7 @@ def _unpack_fp4_ptx(shift, dtype):
 
 
 @triton.jit
-def _plane(words, group, SHIFT: tl.constexpr, BITS: tl.constexpr, CODE: tl.constexpr, DTYPE: tl.constexpr):
+def _dequantize_plane(words, group, SHIFT: tl.constexpr, BITS: tl.constexpr, CODE: tl.constexpr, DTYPE: tl.constexpr):
     if INTERPRETED or CODE == "e4m3" or CODE == "e4m3_rows" or tl.float32 == DTYPE:
         weights = dequantize(words, group, SHIFT, BITS, CODE).to(DTYPE)
     elif CODE == "mxfp4" or CODE == "nvfp4":
@@ -168,10 +171,15 @@ def _plane(words, group, SHIFT: tl.constexpr, BITS: tl.constexpr, CODE: tl.const
             _unpack_fp4_ptx(SHIFT, DTYPE), "=r,r,r", [words, scale], scale.dtype, True, 2
         )
     else:
-        scale, zero = scale_of(group, CODE), zero_of(group)
-        BASE: tl.constexpr = 1024.0 if tl.float16 == DTYPE else 128.0 if BITS == 4 else -128.0  # comes with each code
-        offset = (-BASE - zero).to(DTYPE)
-        rest = ((-BASE - zero - offset.to(tl.float32)) * scale).to(DTYPE)  # of a zero point that is no whole number
+        scale = scale_of(group, CODE)
+        BASE: tl.constexpr = 1024.0 if tl.float16 == DTYPE else 128.0 if BITS < 8 else -128.0  # comes with each code
+        if CODE == "k":
+            MIDDLE: tl.constexpr = 2 ** (BITS - 1)
+            offset, rest = tl.full(scale.shape, -BASE - MIDDLE, DTYPE), (MIDDLE * scale - minimum_of(group)).to(DTYPE)
+        else:
+            zero = zero_of(group)
+            offset = (-BASE - zero).to(DTYPE)
+            rest = ((-BASE - zero - offset.to(tl.float32)) * scale).to(DTYPE)  # of a zero point that is no whole number
         weights = tl.inline_asm_elementwise(
             _unpack_ptx(SHIFT, BITS, DTYPE), "=r,r,r,r,r", [words, offset, scale.to(DTYPE), rest], offset.dtype, True, 2
         )
@@ -179,13 +187,24 @@ def _plane(words, group, SHIFT: tl.constexpr, BITS: tl.constexpr, CODE: tl.const
 
 
 @triton.jit
-def _unpack(words, groups, BITS: tl.constexpr, CODE: tl.constexpr, DTYPE: tl.constexpr):
+def _plane(words, high, group, SHIFT: tl.constexpr, BITS: tl.constexpr, CODE: tl.constexpr, DTYPE: tl.constexpr):
+    if high is None:
+        weights = _dequantize_plane(words, group, SHIFT, BITS, CODE, DTYPE)
+    else:
+        weights = _dequantize_plane(six_bit_codes(words, high, SHIFT), group, 0, 6, CODE, DTYPE)
+    return weights
+
+
+@triton.jit
+def _unpack(words, high, groups, BITS: tl.constexpr, CODE: tl.constexpr, DTYPE: tl.constexpr):
     """From words [outputs, groups, words of a group] to weights [outputs, inputs]. No value changes its thread."""
-    first, second = _plane(words, groups, 0, BITS, CODE, DTYPE), _plane(words, groups, BITS, BITS, CODE, DTYPE)
+    first = _plane(words, high, groups, 0, BITS, CODE, DTYPE)
+    second = _plane(words, high, groups, BITS, BITS, CODE, DTYPE)
     if BITS == 8:
         planes = tl.permute(tl.join(first, second), (0, 1, 3, 2))
     else:
-        third, fourth = _plane(words, groups, 8, BITS, CODE, DTYPE), _plane(words, groups, 12, BITS, CODE, DTYPE)
+        third = _plane(words, high, groups, 8, BITS, CODE, DTYPE)
+        fourth = _plane(words, high, groups, 12, BITS, CODE, DTYPE)
         planes = tl.permute(tl.join(tl.join(first, second), tl.join(third, fourth)), (0, 1, 4, 3, 2))
     return tl.reshape(planes, (words.shape[0], words.shape[1] * words.shape[2] * 16 // BITS))
 
@@ -212,7 +231,7 @@ def gated(total, block, GATE: tl.constexpr):
 
 @triton.jit
 def multiply_tile(
-    x, x_scales, row, live, weights, groups, row_scales, source, split, STEP: tl.constexpr,
+    x, x_scales, row, live, weights, groups, super_blocks, high_bits, row_scales, source, split, STEP: tl.constexpr,
     SPLITS: tl.constexpr, INPUTS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, CODE: tl.constexpr,
 ):  # fmt: skip
     """The matrix's rows `source` [outputs, 1] times the `live` ones of x's rows `row` [1, rows], over one split."""
@@ -233,9 +252,12 @@ def multiply_tile(
             total = dot(block, values, total)
         elif PACKED:
             GROUPS: tl.constexpr = STEP // GROUP
-            group = tl.load(groups + (source * STEPS + step) * GROUPS + tl.arange(0, GROUPS)[None, :])
-            block = tl.reshape(block, (source.shape[0], GROUPS, WORDS // GROUPS))
-            total = dot(_unpack(block, group[:, :, None], BITS, CODE, values.dtype), values, total)
+            at = (source * STEPS + step) * GROUPS + tl.arange(0, GROUPS)[None, :]
+            group = load_groups(groups, super_blocks, at, True, GROUP)
+            block, high = tl.reshape(block, (source.shape[0], GROUPS, WORDS // GROUPS)), None
+            if high_bits is not None:
+                high = tl.reshape(tl.load(high_bits + (source * STEPS + step) * WORDS + word), block.shape)
+            total = dot(_unpack(block, high, group[:, :, None], BITS, CODE, values.dtype), values, total)
         elif CODE == "e4m3_rows":
             total = dot(block, values, total)
         else:
@@ -252,9 +274,10 @@ def multiply_tile(
 
 @triton.jit(do_not_specialize=["rows"])
 def _matmul(
-    out, x, x_scales, weights, groups, row_scales, bias, rows, WIDTH: tl.constexpr, GATE: tl.constexpr,
-    BATCH: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, STEP: tl.constexpr, SPLITS: tl.constexpr,
-    INPUTS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, CODE: tl.constexpr, PDL: tl.constexpr,
+    out, x, x_scales, weights, groups, super_blocks, high_bits, row_scales, bias, rows, WIDTH: tl.constexpr,
+    GATE: tl.constexpr, BATCH: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, STEP: tl.constexpr,
+    SPLITS: tl.constexpr, INPUTS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, CODE: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     launch_dependents(PDL)
     down, block = swizzle(tl.program_id(0), tl.num_programs(0) // tl.cdiv(rows, ROWS), tl.cdiv(rows, ROWS), 8)
@@ -265,8 +288,9 @@ def _matmul(
     if BATCH > 1:
         row, source = row * BATCH + tl.program_id(2), source + tl.program_id(2) * WIDTH
     total = multiply_tile(
-        x, x_scales, row, live, weights, groups, row_scales, source, split, STEP, SPLITS, INPUTS, BITS, GROUP, CODE
-    )
+        x, x_scales, row, live, weights, groups, super_blocks, high_bits, row_scales, source, split,
+        STEP, SPLITS, INPUTS, BITS, GROUP, CODE,
+    )  # fmt: skip
     if bias is not None:
         total += tl.load(bias + source).to(tl.float32)
     result, output = gated(total, block, GATE)

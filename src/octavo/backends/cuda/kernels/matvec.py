@@ -15,6 +15,8 @@ from octavo.backends.cuda.kernels.common import (
     activate,
     apply_gate,
     launch_dependents,
+    load_groups,
+    minimum_of,
     scale_of,
     wait_for_previous,
     zero_of,
@@ -40,7 +42,7 @@ def choose_tile(gpu: Gpu, matrix: Matrix) -> MatvecTile:
     chunks = triton.next_power_of_2(triton.cdiv(matrix.data.shape[1], 8))
     if gpu.interpreted:
         return MatvecTile(128, min(chunks, 16), 1)  # the interpreter's cost is per program
-    if matrix.bits == DENSE:
+    if matrix.bits == DENSE or matrix.high_bits is not None:  # more steps of 6-bit codes would spill registers
         outputs, max_chunks = 4, 256
     else:  # a tall matrix has programs to spare, so each can spread its work on the inputs over more rows
         outputs, max_chunks = (8, 32 * matrix.bits) if matrix.outputs > matrix.inputs else (4, 16 * matrix.bits)
@@ -66,7 +68,7 @@ def matvec(
     out = x.new_empty((1, matrix.outputs // (2 if gate else 1)), dtype=dtype)
     norm_weight, epsilon = (matrix.ordered(norm.weight), norm.epsilon) if norm else (None, 0.0)
     _matvec[(triton.cdiv(matrix.outputs, tile.outputs),)](
-        out, matrix.ordered(x), norm_weight, matrix.data, matrix.groups, matrix.row_scales, bias, residual, factor,
+        out, matrix.ordered(x), norm_weight, matrix.data, *matrix.parts, bias, residual, factor,
         epsilon, WIDTH=out.shape[1], GATE=gate or "", ACTIVATION=activation or "", OUTPUTS=tile.outputs,
         CHUNKS=tile.chunks, num_warps=tile.warps, **matrix.layout, **gpu.launch_options,
     )  # fmt: skip
@@ -84,8 +86,8 @@ def _rows(lane, WIDTH: tl.constexpr, KEPT: tl.constexpr):
 
 @triton.jit
 def _fetch(
-    weights, groups, step, WIDTH: tl.constexpr, KEPT: tl.constexpr, OUTPUTS: tl.constexpr, CHUNKS: tl.constexpr,
-    INPUTS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr,
+    weights, groups, super_blocks, high_bits, step, WIDTH: tl.constexpr, KEPT: tl.constexpr, OUTPUTS: tl.constexpr,
+    CHUNKS: tl.constexpr, INPUTS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr,
 ):  # fmt: skip
     """A thread gets one chunk of each row, and a scale and zero point for each `RUN` of its words."""
     WORDS: tl.constexpr = INPUTS * BITS // 16
@@ -95,14 +97,18 @@ def _fetch(
     if RUN < 8:  # a wider load would give a thread other weights than inputs, and a trip through shared memory
         at = tl.max_contiguous(at, [1, RUN])
     words = tl.load(at, word < WORDS, 0, eviction_policy="evict_first")
-    group = 0
+    group, high = 0, 0
+    if high_bits is not None:
+        at = tl.max_contiguous(high_bits + row * WORDS + word, [1, RUN])
+        high = tl.load(at, word < WORDS, 0, eviction_policy="evict_first")
     if BITS < 16:
         RUNS: tl.constexpr = CHUNKS * 8 // RUN
         flat = tl.arange(0, OUTPUTS * RUNS)  # loaded in two dimensions or as vectors, these would go to other threads
         run = step * RUNS + flat % RUNS
         at = _rows(flat // RUNS, WIDTH, KEPT) * (INPUTS // GROUP) + run // (GROUP * BITS // 16 // RUN)
-        group = tl.reshape(tl.load(groups + tl.max_contiguous(at, 1), run * RUN < WORDS, 0), (OUTPUTS, RUNS))
-    return words, group
+        group = load_groups(groups, super_blocks, tl.max_contiguous(at, 1), run * RUN < WORDS, GROUP)
+        group = tl.reshape(group, (OUTPUTS, RUNS))
+    return words, high, group
 
 
 @triton.jit
@@ -121,7 +127,7 @@ def _inputs(x, norm_weight, column, squares, INPUTS: tl.constexpr):
 
 @triton.jit
 def _matvec(
-    out, x, norm_weight, weights, groups, row_scales, bias, residual, factor, epsilon,
+    out, x, norm_weight, weights, groups, super_blocks, high_bits, row_scales, bias, residual, factor, epsilon,
     WIDTH: tl.constexpr, GATE: tl.constexpr, ACTIVATION: tl.constexpr, OUTPUTS: tl.constexpr, CHUNKS: tl.constexpr,
     INPUTS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, CODE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -130,16 +136,30 @@ def _matvec(
     STEPS: tl.constexpr = (INPUTS * BITS // 16 + CHUNKS * 8 - 1) // (CHUNKS * 8)
     PLANE: tl.constexpr = GROUP * BITS // 16
     RUN: tl.constexpr = PLANE if BITS < 16 and PLANE < 8 else 8  # words of a chunk that lie in one group
-    next_words, next_group = _fetch(weights, groups, 0, WIDTH, KEPT, OUTPUTS, CHUNKS, INPUTS, BITS, GROUP, RUN)
+    fetched = _fetch(
+        weights, groups, super_blocks, high_bits, 0, WIDTH, KEPT, OUTPUTS, CHUNKS, INPUTS, BITS, GROUP, RUN
+    )
     wait_for_previous(PDL)
 
     total = tl.zeros((OUTPUTS, CHUNKS * 8 // RUN), tl.float32)
     squares = tl.zeros((1, CHUNKS * 8), tl.float32)
     for step in tl.static_range(STEPS):
-        words, group = next_words, next_group
+        words, high, group = fetched
         if step + 1 < STEPS:
-            next_words, next_group = _fetch(
-                weights, groups, step + 1, WIDTH, KEPT, OUTPUTS, CHUNKS, INPUTS, BITS, GROUP, RUN
+            fetched = _fetch(
+                weights,
+                groups,
+                super_blocks,
+                high_bits,
+                step + 1,
+                WIDTH,
+                KEPT,
+                OUTPUTS,
+                CHUNKS,
+                INPUTS,
+                BITS,
+                GROUP,
+                RUN,
             )
         word = step * CHUNKS * 8 + tl.arange(0, CHUNKS * 8)[None, :]
         if BITS == 16:
@@ -165,9 +185,14 @@ def _matvec(
                     codes = (fields & ((2**BITS - 1) << shift)).to(tl.float32, bitcast=True)
                     products += codes * (values * (2.0**90 / 2**shift))
                     sums += values
+                    if high_bits is not None:
+                        codes = (high.to(tl.uint32) & (3 << shift // 2)).to(tl.float32, bitcast=True)
+                        products += codes * (values * (2.0**94 / 2 ** (shift // 2)))
             products = _sums(products, RUN) * 2.0**59
             if CODE == "whole" or CODE == "fraction":
                 products -= zero_of(group) * _sums(sums, RUN)
+            if CODE == "k":
+                total -= minimum_of(group) * _sums(sums, RUN)
             total += scale_of(group, CODE) * products
 
     result = tl.sum(total, 1)

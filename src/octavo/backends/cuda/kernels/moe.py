@@ -72,7 +72,7 @@ def grouped_matmul(
     out = x.data.new_empty(shape, dtype=kept) if add_to is None else add_to[None]
     max_tiles = min(groups.total, groups.total // tile.rows + matrices)
     _grouped_matmul[(max_tiles * across, splits)](
-        out, *x, matrix.operand(x), matrix.groups, matrix.row_scales, bias, *groups, rows,
+        out, *x, matrix.operand(x), *matrix.parts, bias, *groups, rows,
         MATRICES=matrices, BLOCK=triton.next_power_of_2(matrices), PER_ROW=groups.total // len(x.data),
         WIDTH=width, ACROSS=across, GATE=gate or "", ACTIVATION=activation or "", ADD=add_to is not None,
         **tile.options(matrix), **gpu.launch_options,
@@ -106,7 +106,8 @@ def _sort_assignments(
 
 @triton.jit(do_not_specialize=["total_assignments", "rows"])
 def _grouped_matmul(
-    out, x, x_scales, weights, groups, row_scales, bias, counts, assignments, total_assignments, rows,
+    out, x, x_scales, weights, groups, super_blocks, high_bits, row_scales, bias, counts, assignments,
+    total_assignments, rows,
     MATRICES: tl.constexpr, BLOCK: tl.constexpr, PER_ROW: tl.constexpr, WIDTH: tl.constexpr, ACROSS: tl.constexpr,
     GATE: tl.constexpr, ACTIVATION: tl.constexpr, ADD: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr,
     STEP: tl.constexpr, SPLITS: tl.constexpr, INPUTS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr,
@@ -127,8 +128,8 @@ def _grouped_matmul(
         assignment = tl.load(assignments + matrix * rows + place, live, 0).to(tl.int64)
         source = matrix.to(tl.int64) * (WIDTH if GATE == "" else 2 * WIDTH) + weight_rows(block, WIDTH, OUTPUTS, GATE)
         total = multiply_tile(
-            x, x_scales, assignment // PER_ROW, live, weights, groups, row_scales, source, split,
-            STEP, SPLITS, INPUTS, BITS, GROUP, CODE,
+            x, x_scales, assignment // PER_ROW, live, weights, groups, super_blocks, high_bits, row_scales, source,
+            split, STEP, SPLITS, INPUTS, BITS, GROUP, CODE,
         )  # fmt: skip
         if bias is not None:
             total += tl.load(bias + source).to(tl.float32)

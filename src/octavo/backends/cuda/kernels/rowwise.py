@@ -8,7 +8,15 @@ import triton
 import triton.language as tl
 
 from octavo.backends.cuda.gpu import FUSED, Gpu
-from octavo.backends.cuda.kernels.common import activate, dequantize, launch_dependents, to_e4m3, wait_for_previous
+from octavo.backends.cuda.kernels.common import (
+    activate,
+    dequantize,
+    launch_dependents,
+    load_groups,
+    six_bit_codes,
+    to_e4m3,
+    wait_for_previous,
+)
 from octavo.backends.cuda.kernels.matvec import NormWeights
 from octavo.backends.cuda.weights import Activations, Matrix
 from octavo.models.program import Activation, Concat, Features
@@ -27,7 +35,7 @@ def embed(
     """A token `~r` stands for `sampled[r]`. Without tokens, this dequantizes the whole table."""
     out = table.data.new_empty((table.outputs if tokens is None else len(tokens), table.inputs), dtype=dtype)
     _embed[(len(out), triton.cdiv(table.inputs, _BLOCK))](
-        out, tokens, sampled, table.data, table.groups, table.row_scales, table.outputs, float(scale),
+        out, tokens, sampled, table.data, *table.parts, table.outputs, float(scale),
         OFFSET=offset, BLOCK=_BLOCK, **table.layout, **FUSED,
     )  # fmt: skip
     return out
@@ -125,7 +133,7 @@ def gather_rows(gpu: Gpu, out: torch.Tensor, x: torch.Tensor, rows: torch.Tensor
 
 @triton.jit
 def _embed(
-    out, tokens, sampled, table, groups, row_scales, vocab_size, scale, OFFSET: tl.constexpr,
+    out, tokens, sampled, table, groups, super_blocks, high_bits, row_scales, vocab_size, scale, OFFSET: tl.constexpr,
     BLOCK: tl.constexpr, INPUTS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, CODE: tl.constexpr,
 ):  # fmt: skip
     # No PDL here: later kernels read the batch's arrays early, and rely on their copy having ended before this one.
@@ -143,9 +151,13 @@ def _embed(
         values = tl.load(table + token * INPUTS + column, inside)
     else:
         PLANE: tl.constexpr = GROUP * BITS // 16
-        words = tl.load(table + token * (INPUTS * BITS // 16) + column // GROUP * PLANE + column % PLANE, inside, 0)
-        group = tl.load(groups + token * (INPUTS // GROUP) + column // GROUP, inside, 0)
-        values = dequantize(words, group, column % GROUP // PLANE * BITS, BITS, CODE)
+        at = token * (INPUTS * BITS // 16) + column // GROUP * PLANE + column % PLANE
+        words, shift = tl.load(table + at, inside, 0), column % GROUP // PLANE * BITS
+        group = load_groups(groups, super_blocks, token * (INPUTS // GROUP) + column // GROUP, inside, GROUP)
+        if high_bits is None:
+            values = dequantize(words, group, shift, BITS, CODE)
+        else:
+            values = dequantize(six_bit_codes(words, tl.load(high_bits + at, inside, 0), shift), group, 0, 6, CODE)
     if row_scales is not None:
         scale *= tl.load(row_scales + token)
     tl.store(out + row * INPUTS + column, values.to(tl.float32) * scale, inside)
