@@ -107,16 +107,16 @@ class Server:
         return reply
 
 
-def serve(model: str, flags: Iterable[str]) -> AbstractAsyncContextManager[Server]:
-    return launch(["serve", model, *flags, "--served-model-name", "measured"])
+def serve(model: str, flags: Iterable[str], module: str = "octavo") -> AbstractAsyncContextManager[Server]:
+    return launch(["serve", model, *flags, "--served-model-name", "measured"], module)
 
 
 @asynccontextmanager
-async def launch(words: Iterable[str]) -> AsyncIterator[Server]:
+async def launch(words: Iterable[str], module: str = "octavo") -> AsyncIterator[Server]:
     """`octavo serve` or `octavo gateway`, on a free port."""
     with socket.create_server(("127.0.0.1", 0)) as placeholder:
         port = placeholder.getsockname()[1]
-    command = [sys.executable, "-m", "octavo", *words]
+    command = [sys.executable, "-m", module, *words]
     unlimited = {"connector": aiohttp.TCPConnector(limit=0), "timeout": aiohttp.ClientTimeout()}
     async with aiohttp.ClientSession(f"http://127.0.0.1:{port}", **unlimited) as http:
         with tempfile.NamedTemporaryFile(suffix=".log") as log:

@@ -22,6 +22,7 @@ from octavo.backends.cuda import executor, weights
 from octavo.backends.cuda.gpu import Gpu
 from octavo.backends.cuda.layout import group_size
 from octavo.backends.cuda.weights import Matrix, empty_matrix
+from octavo.distributed.loading import open_executor
 
 SHARED_MEMORY = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
 _MULTIPROCESSORS = {80: 108, 86: 84, 89: 24, 90: 132, 100: 148, 120: 170}
@@ -73,7 +74,7 @@ def _kernels():
     return [value for module in modules for value in vars(module).values() if isinstance(value, JITFunction)]
 
 
-def load(gpu, program, settings, context=4096, quant_format=None, dtype="bfloat16"):
+def _empty_weights():
     def read(gpu, source, stack, dtype):
         shape = (sum(weight.shape[0] for weight in stack), *stack[0].shape[1:])
         return torch.empty(shape, dtype=dtype, device="meta")
@@ -89,17 +90,23 @@ def load(gpu, program, settings, context=4096, quant_format=None, dtype="bfloat1
     def read_quantized(gpu, source, stack, quant_format):
         return empty_matrix(gpu, stack, quant_format)
 
-    formats = quant_format if callable(quant_format) else lambda name: quant_format
-    with mock.patch.multiple(
+    return mock.patch.multiple(
         weights, _read=read, quantize=quantize, quantize_fp8=quantize_fp8, read_quantized=read_quantized
-    ):
-        return executor.load_on(
-            gpu,
-            program,
-            SimpleNamespace(dtype=dtype, identity=None, quant_format=formats),
-            settings,
-            context,
-        )
+    )
+
+
+def load(gpu, program, settings, context=4096, quant_format=None, dtype="bfloat16"):
+    """`quant_format` may be a function of a weight's name."""
+    formats = quant_format if callable(quant_format) else lambda name: quant_format
+    with _empty_weights():
+        source = SimpleNamespace(dtype=dtype, identity=None, quant_format=formats)
+        return executor.load_on(gpu, program, source, settings, context)
+
+
+def load_checkpoint(gpu, checkpoint, settings):
+    """With its encoder and drafter."""
+    with _empty_weights(), mock.patch("octavo.backends.cuda.gpu.find_gpu", return_value=gpu):
+        return open_executor(checkpoint, settings)
 
 
 def resources(compiled):

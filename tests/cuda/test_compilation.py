@@ -8,13 +8,16 @@ import pytest
 
 pytest.importorskip("triton")
 
+from octavo.backends.cuda.inputs import NARROW
 from octavo.backends.cuda.model import CudaModel
 from octavo.config.settings import EngineSettings
 from octavo.core.batch import ForwardBatch, full_block_table_updates
 from octavo.loader.weights import MXFP4, NVFP4, QuantFormat
 from octavo.models import build_program
-from tests.cuda.ahead_of_time import SHARED_MEMORY, card, launches, load, resources
+from tests.cuda.ahead_of_time import SHARED_MEMORY, card, launches, load, load_checkpoint, resources
+from tests.gpu_check.composites import MEDIA
 from tests.gpu_check.shapes import (
+    BERT,
     DEEPSEEK_V3,
     GEMMA2_2B,
     GEMMA4_E4B,
@@ -26,6 +29,7 @@ from tests.gpu_check.shapes import (
     QWEN3_5_35B_A3B,
     QWEN3_30B_A3B,
     SMOLLM2_1_7B,
+    checkpoint_of,
     config_of,
     q4_k_m,
 )
@@ -132,6 +136,25 @@ def test_the_kernels_of_recent_families_compile(shape, quant_format, names):
     with launches(89) as variants:
         start(89, shape, quant_format, enforce_eager=True)
         check_compiled(costliest(variant for variant in variants.values() if re.search(names, variant.name)), 89)
+
+
+@pytest.mark.parametrize(
+    ("capability", "shape", "names"),
+    [
+        (90, MEDIA["Qwen3-VL"][0], "attend|rope|features"),
+        (89, MEDIA["Gemma 3 with images"][0], "attend"),
+        (89, MEDIA["Whisper"][0], "attend|rope|timestamps"),
+        (89, BERT | {"model_type": "mpnet"}, "attend"),
+    ],
+    ids=["qwen3-vl", "gemma 3", "whisper", "mpnet"],
+)
+def test_the_kernels_for_images_audio_and_position_biases_compile(capability, shape, names):
+    with launches(capability) as variants:
+        load_checkpoint(
+            card(capability), checkpoint_of(shape), EngineSettings(model="x", device="cuda", enforce_eager=True)
+        )
+        chosen = [variant for variant in variants.values() if re.search(names, variant.name)]
+        check_compiled([variant for variant in chosen if variant.constants.get("KIND") != NARROW], capability)
 
 
 @pytest.mark.parametrize("dtype", ["auto", "float32"])

@@ -22,9 +22,10 @@ from octavo.core.errors import DeviceMemoryError, StartupError
 from octavo.loader.gguf_blocks import block_size, unpack_rows
 from octavo.models import build_program
 from octavo.models.program import Weight
-from tests.cuda.ahead_of_time import Card, card, launches, load
+from tests.cuda.ahead_of_time import Card, card, launches, load, load_checkpoint
+from tests.gpu_check.composites import DRAFTERS, MEDIA
 from tests.gpu_check.reference import dense
-from tests.gpu_check.shapes import BERT, GEMMA2_2B, LLAMA_8B, QWEN2_0_5B, SMOLLM2_1_7B, config_of, q4_k_m
+from tests.gpu_check.shapes import BERT, GEMMA2_2B, LLAMA_8B, QWEN2_0_5B, SMOLLM2_1_7B, checkpoint_of, config_of, q4_k_m
 
 SMALL = QWEN2_0_5B | {"num_hidden_layers": 1}
 
@@ -130,6 +131,18 @@ def test_int4_averages_at_most_five_bits(shape):
     program = build_program(config_of(shape))
     full, packed = (bytes_needed(choose_bits(program, name), 2) for name in (None, "int4"))
     assert 4 < 16 * packed / full <= 5
+
+
+@pytest.mark.parametrize("name", [*MEDIA, *DRAFTERS])
+def test_an_encoder_or_a_drafter_takes_its_memory_from_the_kv_cache(name):
+    """This also loads the shapes that the GPU check has only on a card."""
+    shape, method = DRAFTERS.get(name) or (MEDIA[name][0], None)
+    checkpoint = checkpoint_of(shape, speculative_config=method and {"method": method})
+    settings = EngineSettings(model="x", device="cuda", enforce_eager=True)
+    with launches(89), mock.patch("octavo.backends.cuda.executor.warm_up"):
+        together = load_checkpoint(card(89, 24 << 30), checkpoint, settings).capacity
+        alone = load(card(89, 24 << 30), build_program(checkpoint.config), settings, checkpoint.config.context).capacity
+    assert 0.4 * alone.blocks < together.blocks < alone.blocks
 
 
 def test_a_q4_k_m_file_takes_little_more_than_its_size():

@@ -7,15 +7,25 @@ import traceback
 import torch
 
 from octavo.backends.cuda.gpu import find_gpu
-from tests.gpu_check import engines, kernels, speed
+from tests.gpu_check import composites, engines, kernels, speed
 from tests.gpu_check.interpreter import speed_up_interpreter
 from tests.gpu_check.reference import SkippedError
 from tests.gpu_check.shapes import REHEARSAL
 
-_SECTIONS = {"engine": engines.cases(), "kernel": kernels.cases(not REHEARSAL), "speed": speed.cases()}
+_SECTIONS = {
+    "engine": engines.cases() | composites.cases(),
+    "kernel": kernels.cases(not REHEARSAL),
+    "speed": speed.cases(),
+}
 PARTS = {f"{section}: {name}": part for section, cases in _SECTIONS.items() for name, part in cases.items()}
-# Other parts rehearse all the code of these, which are slow in the interpreter.
-_NOT_REHEARSED = ("engine: batch invariance with recurrent layers", "speed: Qwen3.5-4B", "speed: gpt-oss-20b")
+# Other parts rehearse all the code of these, which are slow in the interpreter or need vLLM.
+_NOT_REHEARSED = (
+    "engine: Llama in Q4_K_M",
+    "engine: batch invariance with recurrent layers",
+    "speed: Qwen3.5-4B",
+    "speed: gpt-oss-20b",
+    "speed: Qwen2.5-7B over HTTP with vLLM",
+)
 
 if REHEARSAL:
     speed_up_interpreter()

@@ -11,6 +11,7 @@ from octavo.models.program import (
     Attention,
     BatchedLinear,
     CausalConv1d,
+    Clamp,
     Concat,
     Embedding,
     Features,
@@ -218,6 +219,8 @@ def results(
                 out = (out * read(op.weight).view(-1, out.shape[2])).flatten(1) + weights.get(op.bias, 0)
             case Multiply():
                 out = values[op.x] * values.get(op.factor, weights.get(op.factor, op.factor))
+            case Clamp():
+                out = _activate(op.activation, values[op.x].clamp(read(op.low), read(op.high)))
             case Concat():
                 out = torch.cat([values[part][:, own] for part, own in zip(op.parts, op.columns, strict=True)], 1)
             case BatchedLinear():

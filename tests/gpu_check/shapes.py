@@ -14,10 +14,11 @@ from pathlib import Path
 import numpy as np
 import triton
 
-from octavo.backends import cuda
 from octavo.backends.cuda.layout import always_dense
 from octavo.config.settings import EngineSettings
+from octavo.distributed.loading import open_executor
 from octavo.engine.core import EngineCore
+from octavo.loader import open_checkpoint
 from octavo.loader.config import read_config
 from octavo.loader.weights import ALL_ROWS, E4M3, MXFP4, NVFP4, DummyWeights, QuantFormat, Tensor, make_quantized_weight
 from octavo.models import build_program
@@ -92,10 +93,31 @@ def scaled(shape):
     return tiny | {"num_hidden_layers": len(shape.get("layer_types", [0]))}
 
 
-def config_of(shape):
+@contextlib.contextmanager
+def _folder_of(shape):
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(shape))
+        (Path(folder) / "preprocessor_config.json").write_text(json.dumps(shape.get("preprocessor_config", {})))
+        yield folder
+
+
+def config_of(shape):
+    with _folder_of(shape) as folder:
         return read_config(Path(folder))
+
+
+def checkpoint_of(shape, quant_format=None, alike=False, speculative_config=None, **_):
+    """A shape's "draft_config" is that of its drafter, if that has files of its own."""
+    with _folder_of(scaled(shape)) as folder, _folder_of(scaled(shape.get("draft_config", shape))) as draft_folder:
+        if speculative_config and "draft_config" in shape:
+            speculative_config = speculative_config | {"model": draft_folder}
+        checkpoint = open_checkpoint(
+            EngineSettings(model=folder, load_format="dummy", speculative_config=speculative_config)
+        )
+    weights = Weights(build_program(checkpoint.config), quant_format, alike, checkpoint.config.encoder)
+    return replace(
+        checkpoint, weights=weights, drafter=checkpoint.drafter and replace(checkpoint.drafter, weights=weights)
+    )
 
 
 def program_of(shape):
@@ -115,18 +137,21 @@ def prompts(*lengths, seed=0):
 class Weights(DummyWeights):
     """With a `quant_format`, the layers are quantized. With `alike`, tensors of one shape are made once."""
 
-    def __init__(self, program, quant_format=None, alike=False):
+    def __init__(self, program, quant_format=None, alike=False, encoder=None):
         super().__init__("bfloat16", seed=0)
         plain = {program.body[0].table, *program.weights[-1:], *(w for stack in always_dense(program) for w in stack)}
         if quant_format == MXFP4:  # as in gpt-oss
             plain = {w for w in program.weights if ".experts." not in w.name}
         # Gemma 4's attention has no scale, and would be so sharp that rounding decides it.
-        self._unscaled = {op.qk_norms[0].name for op in program.attentions if op.scale == 1 and op.qk_norms}
+        attentions = [op for each in (program, *(encoder.programs if encoder else ())) for op in each.attentions]
+        self._unscaled = {op.qk_norms[0].name for op in attentions if op.scale == 1 and op.qk_norms}
         self._shapes = {w.name: w.shape for w in program.weights if len(w.shape) == 2 and w not in plain}
         self._coding, self._alike = quant_format, alike
         self._tensor, self._codes = functools.cache(super().read), functools.cache(random_codes)
 
     def read(self, name, shape):
+        if name.endswith(("put_min", "put_max")):
+            return Tensor.of(np.full(shape, -2 if name.endswith("min") else 2, np.float32), "bfloat16")
         if name in self._unscaled:
             return Tensor.of(super().read(name, shape).to_float32() * shape[0] ** -0.5, "bfloat16")
         return self._tensor("", shape) if self._alike and len(shape) == 2 else super().read(name, shape)
@@ -178,14 +203,15 @@ def serving(shape, quant_format=None, alike=False, speculation=False, **settings
 
     It is an error if anything compiles while the engine is in use.
     """
-    config = config_of(scaled(shape))
+    checkpoint = checkpoint_of(shape, quant_format, alike, **settings)
     if REHEARSAL:
-        settings |= {"max_model_len": 8, "max_num_batched_tokens": 8, "max_num_seqs": 4, "num_gpu_blocks_override": 16}
-    program, resolved = build_program(config), EngineSettings(model="dummy", speculation=speculation, **settings)
-    compiled = []
-    with contextlib.closing(
-        cuda.load(program, Weights(program, quant_format, alike), resolved, config.context)
-    ) as executor:
+        program = build_program(checkpoint.config)
+        settings |= {"max_model_len": 8 + program.encoder_length, "max_num_batched_tokens": 8 + program.min_chunk}
+        settings |= {"max_num_seqs": 4, "num_gpu_blocks_override": 32}
+    if checkpoint.drafter:
+        settings["speculative_config"] = settings["speculative_config"] | {"model": checkpoint.drafter.name}
+    resolved, compiled = EngineSettings(model="dummy", speculation=speculation, **{"device": "cuda"} | settings), []
+    with contextlib.closing(open_executor(checkpoint, resolved)) as executor:
         triton.knobs.runtime.jit_cache_hook = lambda **launch: compiled.append(launch["repr"])
         try:
             yield EngineCore(executor, resolved)

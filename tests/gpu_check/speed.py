@@ -1,4 +1,4 @@
-"""Measurements through the real engine, beside the card's roofline and Transformers."""
+"""Measurements through the real engine, beside the card's roofline, Transformers and vLLM."""
 
 import asyncio
 import functools
@@ -186,7 +186,7 @@ def host_time(gpu):
     return figures
 
 
-def http_server(gpu, shape, workloads):
+def http_server(gpu, shape, workloads, module="octavo", flags=("--device", "cuda", "--no-speculation")):
     """`octavo serve` with its default flags, but for speculation. Every token is streamed."""
     try:
         from tokenizers import Tokenizer, models
@@ -198,8 +198,8 @@ def http_server(gpu, shape, workloads):
     _require_room(gpu, bytes_needed(choose_bits(program_of(shape), None), 2))
 
     async def measure(folder):
-        figures, flags = {}, ["--load-format", "dummy", "--device", "cuda", "--no-speculation"]
-        async with harness.serve(folder, flags + ["--max-num-batched-tokens", "4"] * REHEARSAL) as server:
+        figures, own = {}, ["--load-format", "dummy", *flags] + ["--max-num-batched-tokens", "4"] * REHEARSAL
+        async with harness.serve(folder, own, module) as server:
             await server.complete([1, 2], 2)
             for workload in workloads[: few(len(workloads))]:
                 texts = [request.prompt_ids for request in requests_of(workload)]
@@ -213,11 +213,20 @@ def http_server(gpu, shape, workloads):
         return figures
 
     with tempfile.TemporaryDirectory() as folder:
-        config = scaled(shape) | {"torch_dtype": "bfloat16"}
+        config = scaled(shape) | {"torch_dtype": "bfloat16", "architectures": ["Qwen2ForCausalLM"]}
         Path(folder, "config.json").write_text(json.dumps(config))
         words = {f"w{token}": token for token in range(config["vocab_size"])}
         Tokenizer(models.WordLevel(words, "w0")).save(f"{folder}/tokenizer.json")
         return asyncio.run(measure(folder))
+
+
+def vllm_server(gpu, shape, workloads):
+    if importlib.util.find_spec("vllm") is None:
+        raise SkippedError("vLLM is not installed")
+    try:
+        return http_server(gpu, shape, workloads, "vllm.entrypoints.cli.main", ())
+    except SystemExit as error:  # no fault of the card or the backend
+        raise SkippedError(f"vLLM failed: {str(error)[-500:]}") from None
 
 
 def small_card(gpu):
@@ -268,19 +277,22 @@ def transformers_generate(gpu):
 def cases():
     part = functools.partial
     usual = [ONE, MANY._replace(sampled=True), MANY, FEW, PROMPTS]
+    brief = [ONE, FEW._replace(sampled=True), FEW, PROMPTS]
     return {
         "roofline": roofline,
         "Llama-3.1-8B": part(model, shape=LLAMA_8B, workloads=[*usual, OFFLINE, ONE._replace(sampled=True), LONG]),
         "Llama-3.1-8B in FP8": part(model, shape=LLAMA_8B, workloads=usual, quant_format=shapes.FP8),
         "Llama-3.1-8B in AWQ": part(model, shape=LLAMA_8B, workloads=usual, quant_format=shapes.AWQ),
         "Qwen2.5-7B over HTTP": part(http_server, shape=shapes.QWEN2_7B, workloads=usual[:3]),
-        "Qwen3-30B-A3B": part(model, shape=shapes.QWEN3_30B_A3B, workloads=[ONE, MANY._replace(sampled=True), PROMPTS]),
-        "Qwen3.5-4B": part(model, shape=shapes.QWEN3_5_4B, workloads=[ONE, FEW, PROMPTS]),
-        "gpt-oss-20b": part(model, shape=shapes.GPT_OSS_20B, workloads=[ONE, FEW, PROMPTS], quant_format=MXFP4),
+        # In 16 bits, its weights would leave an 80 GB card little room for recurrent states.
+        "Qwen3.5-35B-A3B in FP8": part(model, shape=shapes.QWEN3_5_35B_A3B, workloads=usual, quant_format=shapes.FP8),
+        "gpt-oss-20b": part(model, shape=shapes.GPT_OSS_20B, workloads=brief, quant_format=MXFP4),
         "host time": host_time,
         "Llama-3.1-8B with Transformers' generate": transformers_generate,
         "SmolLM2-1.7B in 8 GB": small_card,
         "Llama-3.1-8B --batch-invariant": part(
             model, shape=LLAMA_8B, workloads=[ONE, FEW, PROMPTS], batch_invariant=True
         ),
+        "Qwen3.5-4B": part(model, shape=shapes.QWEN3_5_4B, workloads=brief),
+        "Qwen2.5-7B over HTTP with vLLM": part(vllm_server, shape=shapes.QWEN2_7B, workloads=usual[:3]),
     }

@@ -10,6 +10,7 @@ import torch
 
 from octavo import LLM, SamplingParams
 from octavo.backends import cuda
+from octavo.backends.cuda.gpu import find_gpu
 from octavo.backends.cuda.kernels import rowwise
 from octavo.config.settings import EngineSettings
 from octavo.core.request import Request, SamplingConfig
@@ -19,6 +20,7 @@ from octavo.lora.request import LoRARequest
 from octavo.models import build_program
 from octavo.sampling_params import StructuredOutputsParams
 from octavo.scheduler.cost_model import CostModel, StepLoad
+from tests.gpu_check import composites
 from tests.loader.quantizers import quantize
 from tests.support import greedy_draws, open_reference, plan_of, transformers_logprobs, write_model
 from tests.support.adapters import peft_logprobs, write_adapter
@@ -146,6 +148,11 @@ def test_a_token_classifier_matches_transformers(tmp_path, family):
     requests = [Request(str(length), PROMPT[:length], 0) for length in (1, 14)]
     for request, [event] in zip(requests, open_engine(tmp_path).run(requests).values(), strict=True):
         assert np.allclose(event.vector, transformers_vector(model, "rerank", request.prompt_ids), atol=1e-4)
+
+
+@pytest.mark.parametrize("name", composites.cases())
+def test_the_cpu_backend_agrees_with_the_gpu_checks_reference_for_encoders_and_drafters(name):
+    composites.cases()[name](find_gpu(), device="cpu")
 
 
 def test_adapters_share_a_step_and_a_slot_and_match_peft(tiny_llama, tmp_path):

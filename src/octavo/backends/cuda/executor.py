@@ -24,7 +24,7 @@ from octavo.backends.cuda.layout import (
     FusedWeights,
     always_dense,
     bytes_needed,
-    choose_bits,
+    own_bits,
     split_mixed_formats,
     stored_formats,
 )
@@ -212,6 +212,8 @@ def load_on(
     if gpu.real and not main:
         logger.warning("This version of the CUDA backend has not yet run on a GPU; `make gpu-check` tests it")
     numerics = choose_numerics(program, settings, weights)
+    if not main or main.numerics.dtype != numerics.dtype:
+        program = replace(program, shared_weights=frozenset())
     limits = choose_limits(gpu.spec, program, settings, model_context, ranks)
     torch.cuda.empty_cache()
     free = gpu.free_memory()
@@ -260,11 +262,13 @@ def _start(
     main: CudaModel | None,
 ) -> CudaExecutor:
     free = gpu.free_memory()
-    bits, dtype = choose_bits(program, settings.quantization), getattr(torch, numerics.dtype)
+    bits, dtype = own_bits(program, settings.quantization), getattr(torch, numerics.dtype)
     dense = sum(width == DENSE for width in bits.values()) - len(always_dense(program))
     if dense and settings.quantization in ("int8", "int4"):
         logger.warning("%d matrices are not quantized, because their input size is not a multiple of 64", dense)
     weights = load_weights(gpu, program, source, bits, quant_formats, dtype, fp8=settings.quantization == "fp8")
+    if main:
+        weights.matrices.update({(weight,): main.weights.matrices[weight,] for weight in program.shared_weights})
     context = settings.max_model_len or model_context
     slots, rank = settings.max_loras, settings.max_lora_rank
     adapters = CudaLoRA(gpu, program, slots, rank, dtype) if settings.enable_lora else None
@@ -328,8 +332,8 @@ def _check_weights_fit(
     numerics: Numerics,
     budget: int,
 ) -> None:
-    sizes = {name: bytes_needed(choose_bits(program, name), numerics.itemsize) for name in ("int8", "int4")}
-    needed = bytes_needed(choose_bits(program, settings.quantization), numerics.itemsize, quant_formats)
+    sizes = {name: bytes_needed(own_bits(program, name), numerics.itemsize) for name in ("int8", "int4")}
+    needed = bytes_needed(own_bits(program, settings.quantization), numerics.itemsize, quant_formats)
     if needed < budget:
         return
     hints = [f"--quantization {name} needs {size / 1e9:.2f} GB" for name, size in sizes.items() if size < budget]

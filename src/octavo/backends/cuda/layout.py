@@ -105,6 +105,12 @@ def choose_bits(program: Program, quantization: str | None) -> dict[FusedWeights
     return mixed if 8 * bytes_needed(mixed, 2) <= _MAX_MEAN_BITS * sum(map(count_weights, bits)) else bits
 
 
+def own_bits(program: Program, quantization: str | None) -> dict[FusedWeights, int]:
+    """Without the matrices that a draft head takes from its target."""
+    bits = choose_bits(program, quantization)
+    return {stack: width for stack, width in bits.items() if stack[0] not in program.shared_weights}
+
+
 def split_mixed_formats(program: Program, source: WeightSource) -> Program:
     """A Q4_K_M file has Q and K in 4 bits and V in 6. Fused, all three would need the wider format."""
 

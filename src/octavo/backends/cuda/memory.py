@@ -10,7 +10,7 @@ from octavo.backends.capacity import BatchLimits, MemoryRequirements, batch_limi
 from octavo.backends.cuda.layout import (
     FusedWeights,
     bytes_needed,
-    choose_bits,
+    own_bits,
     rope_table_width,
     split_mixed_formats,
     stored_formats,
@@ -91,7 +91,7 @@ def memory_requirements_on(
     program = program if settings.quantization else split_mixed_formats(program, weights)
     quant_formats = {} if settings.quantization else stored_formats(program, weights)
     kv_layout = kv_cache_layout(program, context)
-    matrices = bytes_needed(choose_bits(program, settings.quantization), numerics.itemsize, quant_formats)
+    matrices = bytes_needed(own_bits(program, settings.quantization), numerics.itemsize, quant_formats)
     row_width = max(map(_row_width, program.ops if needs_whole_prompts(program.pooling) else program.body))
     row_width += program.feature_width + (aux.width if (aux := program.outputs.get("aux_hidden_states")) else 0)
     tail_operands = limits.logit_rows * sum(value.width for value in program.tail_operands)

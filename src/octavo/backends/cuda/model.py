@@ -4,6 +4,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -175,7 +176,7 @@ def _stages(gpu: Gpu, ops: Sequence[Op], kept: Sequence[Value], weights: CudaWei
         readers[value].append(None)
 
     stages: list[_Stage] = []
-    for op, after in zip(ops, (*ops[1:], None), strict=True):
+    for op, after in zip_longest(ops, ops[1:]):
         if stages and stages[-1].product is op:
             continue
         own = readers[op.out]

@@ -170,9 +170,10 @@ def _place_features(
     # No PDL, as in `_embed`: this may be a program's first kernel.
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     source, inside = tl.load(rows + row).to(tl.int64) - 1, column < WIDTH
-    values = tl.load(features + source * STRIDE + column, inside & (source >= 0), 0).to(tl.float32)
+    given = tl.where(inside, source, -1) >= 0
+    values = tl.load(features + source * STRIDE + column, given, 0).to(tl.float32)
     if x is not None:
-        values += tl.load(x + row * WIDTH + column, inside if ADDS else inside & (source < 0), 0).to(tl.float32)
+        values += tl.load(x + row * WIDTH + column, inside if ADDS else inside & ~given, 0).to(tl.float32)
     tl.store(out + row * WIDTH + column, values, inside)
 
 
