@@ -253,7 +253,7 @@ def test_dummy_weights_follow_an_mxfp4_config_and_spread_tokens_over_the_experts
     ("config", "nearest"),
     [
         ({"architectures": ["DeepseekV4ForCausalLM"]}, "one is DeepseekV3ForCausalLM$"),
-        ({"architectures": ["Qwen3VLMoeForConditionalGeneration"]}, "ones are Qwen3MoeForCausalLM, Qwen3_5Moe"),
+        ({"architectures": ["Qwen3OmniMoeForConditionalGeneration"]}, "ones are .*Qwen3MoeForCausalLM"),
         ({"architectures": ["MiniMaxM2ForCausalLM"], "num_local_experts": 8}, "ones are .*GptOssForCausalLM"),
         (
             {"architectures": ["Mistral3ForConditionalGeneration"], "text_config": {"model_type": "mistral4"}},

@@ -19,6 +19,7 @@ from transformers import AutoModelForImageTextToText, AutoTokenizer
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from octavo.backends.pipeline import max_stages
+from octavo.bench.plan import Hardware, plan_memory, read_model_spec
 from octavo.config.settings import EngineSettings
 from octavo.core.errors import InvalidRequestError, StartupError
 from octavo.core.media import MediaItem
@@ -326,6 +327,15 @@ def test_an_mtp_head_does_not_change_the_answer_about_an_image(folder_of, tmp_pa
     with (model := Model(folder)).engine() as engine:
         assert engine.executor.drafter
         model.assert_answers(IMAGES, engine.run([model.request(IMAGES, max_tokens=12)])["a"])
+
+
+def test_a_plan_counts_the_encoder_unless_it_is_left_out(folder_of):
+    def plan(**options):
+        settings = EngineSettings(**Model(folder_of("qwen3_5")).settings, **options)
+        return plan_memory(read_model_spec(settings), settings, Hardware(memory=1 << 30))
+
+    assert plan().encoder > plan(language_model_only=True).encoder == 0
+    assert plan().capacity.blocks < plan(language_model_only=True).capacity.blocks
 
 
 def test_random_weights_take_images(model):

@@ -26,7 +26,7 @@ from octavo.distributed.placement import apply_cpu_env, threads_per_rank_from_en
 from octavo.engine.memory_budget import capacity_within
 from octavo.kv.manager import first_block_in_window
 from octavo.loader import Checkpoint, open_checkpoint
-from octavo.loader.config import read_config
+from octavo.loader.checkpoint import read_served_config
 from octavo.loader.files import read_json
 from octavo.loader.hub import resolve_model
 from octavo.loader.quantized import SIDE_FILES
@@ -299,9 +299,7 @@ def read_model_spec(settings: EngineSettings) -> ModelSpec:
         token=settings.hf_token,
         overrides=settings.hf_overrides,
     )
-    config = read_config(
-        folder, settings.hf_overrides, settings.max_model_len, settings.runner, settings.mm_processor_kwargs
-    )
+    config = read_served_config(folder, settings)
     if (settings.max_model_len or 0) > config.context:
         raise StartupError(
             f"--max-model-len is {settings.max_model_len}, but {settings.model} supports at most {config.context} "

@@ -92,7 +92,7 @@ def open_model_files(settings: EngineSettings) -> Checkpoint:
         folder, gguf = open_gguf(path, tokenizer=_has_own_tokenizer(settings))
     else:
         folder = resolve_model(settings.model, **download_options(settings))
-    config = _read_config(folder, settings)
+    config = read_served_config(folder, settings)
     if gguf:
         config = replace(config, quantization=QuantizationConfig("gguf"))
         if families()[config.family].make_encoder and not config.pooling:
@@ -187,12 +187,12 @@ def _is_gguf(model: str) -> bool:
     return is_file or gguf_name(model) is not None
 
 
-def _read_config(folder: Path, settings: EngineSettings) -> ModelConfig:
+def read_served_config(folder: Path, settings: EngineSettings) -> ModelConfig:
     config = read_config(
         folder, settings.hf_overrides, settings.max_model_len, settings.runner, settings.mm_processor_kwargs
     )
-    if isinstance(config.encoder, ImageEncoder) and not settings.max_images:
-        config = replace(config, encoder=None)
+    if (isinstance(config.encoder, ImageEncoder) or config.text_only_reason) and not settings.max_images:
+        config = replace(config, encoder=None, text_only_reason=None)
     pooler = read_pooler_config(settings)
     config = apply_pooler_config(config, pooler)
     # Transformers' AutoModel downloads a model without modules.json, and many encoders need mean pooling.
