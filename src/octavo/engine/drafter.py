@@ -143,7 +143,7 @@ class Drafter:
             return np.zeros((1, self._model.hidden_column or self._model.program.feature_width), np.float32)
         return progress.hidden[row : row + 1]
 
-    def _run(self, spans: list[_Span], sample: bool) -> SamplerOutput:
+    def _run(self, spans: list[_Span], sample: bool) -> SamplerOutput | None:
         began, load = self._clock(), StepLoad()
         for span in spans:
             load = load.with_span(span.start, len(span.tokens), sample)
@@ -154,7 +154,10 @@ class Drafter:
         metadata = SamplingMetadata.greedy(positions)
         if shares_draws:
             metadata = draft_metadata([span.sequence.request.sampling for span in spans], positions)
-        output = self._executor.sample(self._executor.submit(batch), replace(metadata, logprobs=0 * positions)).result()
+        pending = self._executor.sample(self._executor.submit(batch), replace(metadata, logprobs=0 * positions))
+        if self.is_head and not sample and self._capacity.overlaps:
+            return None  # it is queued behind the target's next step, which the host must not wait for
+        output = pending.result()
         self.cost.observe(load, self._clock() - began)
         for span in spans if not self.is_head else ():
             self._mark_computed(span)
@@ -208,8 +211,8 @@ class Drafter:
             self._block_hashes.update(zip(self._blocks(sequence, first, stop), hashes, strict=True))
             progress.num_hashed_blocks, progress.num_computed_tokens = stop, end
 
-    def _drafts(self, output: SamplerOutput) -> list[Draft]:
-        assert output.scores
+    def _drafts(self, output: SamplerOutput | None) -> list[Draft]:
+        assert output and output.scores
         tokens, ids = output.tokens, self._model.target_ids
         tokens = tokens if ids is None else np.where(tokens < 0, tokens, ids[tokens])
         hidden = [None] * len(tokens) if output.vectors is None else list(output.vectors)

@@ -241,7 +241,7 @@ def _store_k_quants(matrix: Matrix, rows: slice, codes: torch.Tensor, part: Quan
         codes, scales = codes << unused, scales / 2**unused
         matrix.high_bits[rows] = pack(codes >> 4, 2, torch.uint8)
     matrix.data[rows] = pack(codes & 15, 4)
-    chunks = torch.stack([scales, minimums], 2).split(_FACTOR_CHUNK // words.shape[1])
+    chunks = torch.split(torch.stack([scales, minimums], 2), _FACTOR_CHUNK // words.shape[1])
     factors, multiples = (torch.cat(each) for each in zip(*map(_common_factors, chunks), strict=True))
     matrix.super_blocks[rows] = factors.view(len(codes), -1).view(torch.int32)
     matrix.groups[rows] = multiples.view(len(codes), -1).view(torch.int16)
