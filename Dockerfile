@@ -7,7 +7,7 @@ WORKDIR /source
 COPY CMakeLists.txt LICENSE README.md pyproject.toml ./
 COPY csrc csrc
 COPY src src
-ARG EXTRAS=otel
+ARG EXTRAS=audio,otel
 RUN python -m venv /opt/octavo && /opt/octavo/bin/pip install --no-cache-dir ".[${EXTRAS}]"
 
 FROM ${PYTHON_IMAGE}

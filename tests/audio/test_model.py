@@ -9,19 +9,14 @@ from octavo.core.request import Request
 from octavo.distributed import open_executor
 from octavo.engine.core import EngineCore
 from octavo.loader import open_checkpoint
-from tests.support.whisper import IDS, whisper_logprobs, write_whisper
+from tests.support.whisper import IDS, whisper_logprobs
 
 PROMPT = (IDS["startoftranscript"], IDS["en"], IDS["transcribe"])
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return write_whisper(tmp_path_factory.mktemp("whisper"), seconds=6)
-
-
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("auto", 0.3)])
-def test_windows_in_one_batch_get_transformers_logprobs(folder, dtype, tolerance):
-    settings = EngineSettings(model=str(folder), dtype=dtype, device="cpu", threads=1, max_num_batched_tokens=200)
+def test_windows_in_one_batch_get_transformers_logprobs(tiny_whisper, dtype, tolerance):
+    settings = EngineSettings(model=str(tiny_whisper), dtype=dtype, device="cpu", threads=1, max_num_batched_tokens=200)
     checkpoint = open_checkpoint(settings)
     length = checkpoint.config.encoder_length
     spectrograms = np.random.default_rng(0).standard_normal((2, 600, 80), np.float32)
@@ -35,6 +30,6 @@ def test_windows_in_one_batch_get_transformers_logprobs(folder, dtype, tolerance
     for spectrogram, events in zip(spectrograms, results.values(), strict=True):
         assert events[-1].finish.reason == "length"
         tokens = [token for event in events for token in event.token_ids]
-        expected = whisper_logprobs(folder, spectrogram, [*PROMPT, *tokens[:-1]])[len(PROMPT) - 1 :]
+        expected = whisper_logprobs(tiny_whisper, spectrogram, [*PROMPT, *tokens[:-1]])[len(PROMPT) - 1 :]
         for row, got in zip(expected, (each for event in events for each in event.logprobs or ()), strict=True):
             np.testing.assert_allclose(got.top_logprobs, row[list(got.top_ids)], atol=tolerance)

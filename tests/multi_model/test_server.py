@@ -22,7 +22,6 @@ from prometheus_client.parser import text_string_to_metric_families
 from octavo.config.server_settings import ServerSettings
 from octavo.config.settings import EngineSettings
 from octavo.core.errors import StartupError
-from octavo.distributed import open_executor
 from octavo.server.api_server import ApiServer
 from octavo.server.model_configs import resolve_model_configs
 from octavo.server.model_loader import plan_models
@@ -47,8 +46,7 @@ class Loads:
         executor = GatedExecutor()
         self.executors.append(executor)
         self.gate.wait(PATIENCE)
-        executor._inner = open_executor(checkpoint, settings)
-        return executor
+        return executor.open(checkpoint, settings)
 
 
 def settings_for(models, engine=None, **settings):

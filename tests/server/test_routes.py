@@ -44,7 +44,7 @@ def test_bad_input_is_refused_by_name(server, path, body, status, param):
 
 @pytest.mark.parametrize(
     "path, kind",
-    [("/v1/audio/transcriptions", "audio"), ("/sleep", "development"), ("/v1/responses/input_tokens", "Responses")],
+    [("/v1/audio/speech", "speech"), ("/sleep", "development"), ("/v1/responses/input_tokens", "Responses")],
 )
 def test_routes_that_only_vllm_has_are_refused_by_name(server, path, kind):
     error = server.http.post(path).json()["error"]

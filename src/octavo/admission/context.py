@@ -44,6 +44,7 @@ class RequestContext:
 
     # Times are on the monotonic clock, and None until the request gets that far.
     arrival: float = field(default_factory=time.monotonic)
+    upload_seconds: float = 0.0  # spent receiving and decoding a file, which is not waiting in the queue
     scheduled: float | None = None
     first_token: float | None = None
     ended: float | None = None
@@ -77,6 +78,12 @@ class RequestContext:
         """Raise if the request has been aborted."""
         if self.abort_reason:
             raise self.abort_reason
+
+    def start_waiting(self) -> None:
+        """Moves the deadlines, so that the time so far does not count against them."""
+        self.upload_seconds = time.monotonic() - self.arrival
+        self.queue_deadline += self.upload_seconds
+        self.ttft_deadline += self.upload_seconds
 
     def clear_callbacks(self) -> None:
         self.on_abort = self.truncate = _noop

@@ -202,10 +202,11 @@ class AdmissionController:
         if ctx.background:
             return pool
         timeout = self.limits.queue_timeout if pool.settings.queue_timeout is None else pool.settings.queue_timeout
+        start = ctx.arrival + ctx.upload_seconds
         if timeout:
-            ctx.queue_deadline = min(ctx.queue_deadline, ctx.arrival + timeout)
+            ctx.queue_deadline = min(ctx.queue_deadline, start + timeout)
         if self.limits.target_ttft_ms:
-            ctx.ttft_deadline = min(ctx.ttft_deadline, ctx.arrival + self.limits.target_ttft_ms / 1000)
+            ctx.ttft_deadline = min(ctx.ttft_deadline, start + self.limits.target_ttft_ms / 1000)
         return pool
 
     def _record_usage(self, ctx: RequestContext) -> TenantUsage:

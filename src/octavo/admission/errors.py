@@ -57,3 +57,8 @@ def disconnected() -> RequestRejected:
 
 def shutting_down() -> RequestRejected:
     return RequestRejected(503, "shutdown", "the server is shutting down", retry_after(1))
+
+
+def budget_spent() -> RequestRejected:
+    message = "the tenant's rate limit or quota ran out during this response: try again later"
+    return RequestRejected(429, "budget_spent", message)

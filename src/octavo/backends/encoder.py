@@ -26,6 +26,9 @@ from octavo.core.executor import (
 from octavo.loader.weights import WeightSource
 from octavo.models.encoder import Encoder, StageInput
 
+# Only a retry reads a window of audio again. Keeping more would make memory grow with a recording's length.
+_IDLE_SEQUENCES = 2
+
 
 class LoadedEncoder:
     """A `MediaEncoder` with an executor for each stage."""
@@ -100,7 +103,9 @@ class EncoderDecoderExecutor:
     def __init__(self, decoder: Executor, cross_kv: Executor, encoder_length: int) -> None:
         self._decoder, self._cross_kv = decoder, cross_kv
         # Either part of a step may be empty, so a token in flight could not be named by its row.
-        self.capacity = replace(decoder.capacity, encoder_length=encoder_length, overlaps=False)
+        capacity = replace(decoder.capacity, encoder_length=encoder_length, overlaps=False)
+        idle_blocks = _IDLE_SEQUENCES * -(-capacity.context // capacity.block_size)
+        self.capacity = replace(capacity, max_idle_blocks=min(capacity.max_idle_blocks, idle_blocks))
         self.device = decoder.device
         self._tables = self.capacity.block_tables()
 

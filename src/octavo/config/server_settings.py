@@ -67,6 +67,7 @@ class FrontendSettings(QueueLimits):
         None, "a folder for what must outlive the server (default: $XDG_STATE_HOME/octavo, or ~/.local/state/octavo)"
     )
     max_body_bytes: int = setting(32 << 20, "maximum size of a request body", size=True, minimum=1)
+    max_audio_bytes: int = setting(4 << 30, "maximum size of an audio file", size=True, minimum=1)
     max_connections: int = setting(100_000, "maximum number of open connections; further ones get a 503", minimum=1)
     enable_request_id_headers: bool = setting(False, "send an X-Request-Id header with each response")
     http_timeout_keep_alive: int = setting(
@@ -148,6 +149,7 @@ class FrontendSettings(QueueLimits):
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings(FrontendSettings):
     trust_request_chat_template: bool = setting(False, "allow requests to supply their own chat template")
+    max_audio_seconds: int = setting(86400, "maximum length of an audio file", minimum=1)
 
     served_model_name: tuple[str, ...] = setting(
         (),

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from octavo.core.batch import Floats
+from octavo.core.batch import Floats, Ints
 from octavo.core.lora import LoRAAdapter
 from octavo.core.media import MediaItem
 
@@ -76,6 +76,18 @@ class RepetitionLimit:
     count: int  # at least 2
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class TranscriptRules:
+    """The form of Whisper's output: special tokens, and then text, perhaps in segments between pairs of timestamps."""
+
+    opening: tuple[tuple[int, ...], ...]  # the choices for each of the first tokens
+    suppressed: Ints
+    suppressed_at_first: Ints  # in place of those, right after the opening
+    end_id: int  # the ids of text are below it
+    first_timestamp: int  # 0 without timestamps
+    max_first_timestamp: int  # counted from `first_timestamp`
+
+
 @dataclass(frozen=True, slots=True)
 class OutputConstraints:
     """Limits on the next token that depend on the output so far."""
@@ -86,6 +98,7 @@ class OutputConstraints:
     bad_words: tuple[tuple[int, ...], ...] = ()  # the last token of each is banned after the others
     reasoning: ReasoningConfig | None = None
     repetition: RepetitionLimit | None = None
+    transcript: TranscriptRules | None = None
     # Bad words' last tokens, by the number of tokens before them and then by those tokens. Choices share the table.
     bad_endings: dict[int, dict[tuple[int, ...], list[int]]] = field(init=False, default_factory=dict, compare=False)
 

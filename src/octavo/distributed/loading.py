@@ -107,6 +107,8 @@ def estimate_memory(checkpoint: Checkpoint, settings: EngineSettings, device: st
 def prepare_program(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[Program, EngineSettings]:
     """Returns the model's program, and the settings for a backend. Raises if the model cannot be served with them."""
     program = build_program(checkpoint.config)
+    if program.encoder_length:  # it needs its whole context. vLLM's --max-model-len counts only the decoder's part
+        settings = replace(settings, max_model_len=checkpoint.config.context)
     raise_startup_errors(find_incompatibilities(program, checkpoint, settings))
     if checkpoint.drafter and checkpoint.drafter.is_head:
         program = with_aux_hidden_states(program, checkpoint.drafter.target_layers)
@@ -133,8 +135,8 @@ def find_incompatibilities(program: Program, checkpoint: Checkpoint, settings: E
         fact = f"in the format {stored.method}" if stored else "not quantized"
         hint = "leave it out" if stored else "leave it out, or give int4"
         problems.append(f"--quantization {asked} names a checkpoint's format, but {checkpoint.name} is {fact}: {hint}")
-    if settings.enable_lora and checkpoint.config.pooling:
-        problems.append("--enable-lora is only for models that generate: merge the adapter into the model")
+    if settings.enable_lora and (checkpoint.config.pooling or program.encoder_length):
+        problems.append("--enable-lora is only for models that generate from text: merge the adapter into the model")
     if checkpoint.drafter and settings.pipeline_parallel_size > 1:
         problems.append("--speculative-config: a drafter does not work with --pipeline-parallel-size: remove one")
     if program.encoder_length and settings.world_size > 1:

@@ -12,6 +12,7 @@ from octavo.core.sequence import Sequence
 from octavo.scheduler.scheduler import Scheduler
 
 _CACHE_BYTES = 256 << 20
+_AUDIO_CACHE_BYTES = 8 << 20  # only a retry needs a window again
 _MAX_SECONDS = 0.1  # between two steps, so that arrivals and aborts are seen even when nothing decodes
 
 _Key = tuple[str, bytes]  # the cache namespace, which keeps tenants apart, and the item's digest
@@ -23,7 +24,8 @@ class _Job(NamedTuple):
 
 
 class EncoderRunner:
-    def __init__(self, encoder: MediaEncoder, scheduler: Scheduler, clock: Callable[[], float]) -> None:
+    def __init__(self, encoder: MediaEncoder, scheduler: Scheduler, clock: Callable[[], float], is_audio: bool) -> None:
+        self._max_bytes = _AUDIO_CACHE_BYTES if is_audio else _CACHE_BYTES
         self._encoder, self._scheduler, self._clock = encoder, scheduler, clock
         self._cache: OrderedDict[_Key, Floats] = OrderedDict()  # least recently used first
         self._cached_bytes = 0
@@ -73,7 +75,7 @@ class EncoderRunner:
 
     def _store(self, key: _Key, output: Floats) -> None:
         """The newest output stays whatever its size, until `_deliver` has seen it."""
-        while self._cache and self._cached_bytes + output.nbytes > _CACHE_BYTES:
+        while self._cache and self._cached_bytes + output.nbytes > self._max_bytes:
             self._cached_bytes -= self._cache.popitem(last=False)[1].nbytes
         self._cache[key] = output
         self._cached_bytes += output.nbytes

@@ -43,6 +43,7 @@ from octavo.engine.sampling_params import (
     GenerationDefaults,
     SamplingParams,
 )
+from octavo.engine.transcription import Transcriber, Transcription, TranscriptionInput
 from octavo.models.config import PoolingTask
 from octavo.text.images import ImageTokens
 from octavo.text.output_parser import ParserConfig, ToolConfig
@@ -66,7 +67,7 @@ _MAX_LISTED_BIASES = 512  # each choice copies the list, so more biases go into 
 _TINY, _HUGE = 1e-30, 1e30  # samplers work in float32, where values beyond these would round to zero or overflow
 _POOLING_PARAMS = SamplingParams(detokenize=False, max_tokens=0)
 
-Task = Literal["generate", "score", PoolingTask]
+Task = Literal["generate", "score", "transcribe", PoolingTask]
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,7 @@ class ProcessedInput:
     capped: bool = False  # whether the cap lowered the length of the output
     parser_config: ParserConfig | None = None  # of a chat
     pooling: PoolingJob | None = None
+    transcription: Transcription | None = None  # it makes its states one by one, so `states` is empty
 
     @property
     def prompt_states(self) -> list[RequestState]:
@@ -110,6 +112,7 @@ class InputProcessor:
         context: int,
         adapters: LoRARegistry | None = None,
         pooler: Pooler | None = None,
+        transcriber: Transcriber | None = None,
         recurrent: bool = False,  # whether the engine needs to be told where to save the model's state
         images: "ImageLoader | None" = None,
     ) -> None:
@@ -133,6 +136,7 @@ class InputProcessor:
         )
         self._text_only_by_flag = not settings.max_images
         self._pooler = pooler
+        self._transcriber = transcriber
         self._recurrent = recurrent
         self._constraints = ConstraintsBuilder(tokenizer, vocabulary, settings)
         declared = {*defaults.eos_ids, tokenizer.eos_token_id}
@@ -145,6 +149,8 @@ class InputProcessor:
 
     @property
     def task(self) -> Task:
+        if self._transcriber:
+            return "transcribe"
         return "generate" if self._pooler is None else "score" if self._pooler.reranks else self._pooler.config.task
 
     @cached_property
@@ -158,12 +164,16 @@ class InputProcessor:
 
     def process(
         self,
-        source: GenerationInput | PoolingInput,
+        source: GenerationInput | PoolingInput | TranscriptionInput,
         adapter: LoRAAdapter | None = None,
         max_tokens_cap: int | None = None,
         load_images: LoadImages | None = None,
     ) -> ProcessedInput:
         """By default, images are fetched and decoded here, which blocks."""
+        if isinstance(source, TranscriptionInput):
+            return self._process_transcription(source)
+        if self._transcriber:
+            raise UnsuitableModelError("this model turns speech into text: use /v1/audio/transcriptions", "model")
         if isinstance(source, GenerationInput):
             return self._process_generation(source, adapter, max_tokens_cap, load_images)
         return self._process_pooling(source)
@@ -288,6 +298,12 @@ class InputProcessor:
         ]
         job = PoolingJob(pooler.config, pooler.head, grouped, source.params, num_queries)
         return ProcessedInput([state for text in grouped for state in text], pooling=job)
+
+    def _process_transcription(self, source: TranscriptionInput) -> ProcessedInput:
+        if self._transcriber is None:
+            raise UnsuitableModelError("this model does not take audio: name or serve a Whisper model", "model")
+        source.priority = self._priority(source.priority)
+        return ProcessedInput(transcription=Transcription(self._transcriber, source))
 
     def _require_generation(self) -> None:
         if self._pooler:

@@ -31,6 +31,7 @@ from octavo.engine.output_constraints import read_structured_config
 from octavo.engine.pooling import Pooler
 from octavo.engine.pooling_head import load_head
 from octavo.engine.sampling_params import GenerationDefaults, generation_defaults
+from octavo.engine.transcription import Transcriber
 from octavo.kv.tiers import check_kv_cache_dir
 from octavo.loader import Checkpoint, open_checkpoint
 from octavo.loader.checkpoint import check_architecture, tokenizer_folder
@@ -42,6 +43,7 @@ from octavo.loader.speculation import is_downloaded
 from octavo.models import build_program
 from octavo.models.config import ModelConfig
 from octavo.models.encoder import ImageEncoder
+from octavo.models.whisper import WhisperConfig
 from octavo.text.chat_template import compile_template, load_chat_template, load_model_template
 from octavo.text.template_profile import chat_options
 from octavo.text.tokenizer import Tokenizer, find_tokenizer_file
@@ -109,14 +111,16 @@ def load_model(settings: EngineSettings, checkpoint: Checkpoint | None = None) -
         executor = open_executor(checkpoint, settings)
         try:
             tokenizer, template = text.result()
+            assets = ModelAssets(checkpoint, tokenizer, template, defaults, make_lora_registry(checkpoint, settings))
+            input_processor = make_input_processor(assets, settings, executor.capacity)
         except BaseException:
             executor.close()
             raise
     config = checkpoint.config
-    assets = ModelAssets(checkpoint, tokenizer, template, defaults, make_lora_registry(checkpoint, settings))
-    input_processor = make_input_processor(assets, settings, executor.capacity)
     if config.pooling:
         logger.info("The model gives %s", config.pooling)
+    elif input_processor.task == "transcribe":
+        logger.info("The model turns speech into text, at /v1/audio/transcriptions")
     else:
         logger.info("Sampling defaults: %s", defaults)
         if template:
@@ -144,10 +148,16 @@ def make_input_processor(assets: ModelAssets, settings: EngineSettings, capacity
         settings,
         adapters=adapters,
         pooler=pooler,
+        transcriber=_make_transcriber(checkpoint, tokenizer),
         recurrent=capacity.states > 0,
         images=images,
         **sizes,
     )
+
+
+def _make_transcriber(checkpoint: Checkpoint, tokenizer: Tokenizer) -> Transcriber | None:
+    config = checkpoint.config
+    return Transcriber(config, checkpoint.generation_config, tokenizer) if isinstance(config, WhisperConfig) else None
 
 
 def make_lora_registry(checkpoint: Checkpoint, settings: EngineSettings) -> LoRARegistry:
@@ -276,14 +286,16 @@ def preflight(settings: EngineSettings, *, download: bool = False, optional: Col
 
 def _relax_settings(report: PreflightReport, checkpoint: Checkpoint, names: Collection[str]) -> dict[str, Any]:
     settings, config, changes = report.settings, checkpoint.config, dict[str, Any]()
-    if "max_model_len" in names and (settings.max_model_len or 0) > config.context:
+    if isinstance(config, WhisperConfig):  # as in `prepare_program`
+        changes["max_model_len"] = config.context
+    elif "max_model_len" in names and (settings.max_model_len or 0) > config.context:
         changes["max_model_len"] = config.context
         report.facts.append(
             f"Its context is shorter than --max-model-len, so it is served with {config.context} tokens"
         )
-    if "enable_lora" in names and settings.enable_lora and config.pooling:
+    if "enable_lora" in names and settings.enable_lora and (config.pooling or isinstance(config, WhisperConfig)):
         changes["enable_lora"] = False
-        report.facts.append("It does not generate, so --enable-lora does not apply to it")
+        report.facts.append("It does not continue text, so --enable-lora does not apply to it")
     return changes
 
 
@@ -308,5 +320,6 @@ def _check_model(report: PreflightReport, checkpoint: Checkpoint, template: str 
         report.facts.append(f"The model gives {config.pooling}" if config.pooling else f"Sampling defaults: {defaults}")
     with report.attempt():
         tokenizer, template = load_tokenizer_and_template(tokenizer_folder(checkpoint, settings), template)
+        _make_transcriber(checkpoint, tokenizer)
     if not report.problems and report.adapters:
         report.assets = ModelAssets(checkpoint, tokenizer, template, defaults, report.adapters)

@@ -15,6 +15,7 @@ from octavo.core.errors import InvalidRequestError
 from octavo.engine.input_processor import InputProcessor, ProcessedInput, Task
 from octavo.engine.inputs import GenerationInput, PoolingInput
 from octavo.engine.output_processor import RequestState
+from octavo.engine.transcription import TranscriptionInput
 from octavo.protocols.body import UnknownFields, convert, unread_names
 from octavo.protocols.errors import ErrorFormatter, HttpError
 from octavo.protocols.response_store import ResponseStore
@@ -23,6 +24,7 @@ from octavo.text.tokenizer import Tokenizer
 
 JSON = "application/json"
 SSE = "text/event-stream"
+FORM = "multipart/form-data"
 _BILLING_HEADER = "x-anthropic-billing-header:"
 CAP_HEADER = "x-octavo-max-tokens"
 
@@ -81,6 +83,8 @@ class ResponseWriter:
     rebuilds the writer's state by having it write the same chunks again.
     """
 
+    media_type = JSON  # of `full_response`
+
     def __init__(self, call: ApiCall, processed: ProcessedInput, *, streaming: bool = False) -> None:
         self.streaming = streaming
         self.stream_interval = call.server.settings.stream_interval
@@ -90,11 +94,15 @@ class ResponseWriter:
         self._tokenizer = call.model.tokenizer
 
     def full_response(self) -> bytes:
-        """The JSON body, once every choice has finished."""
+        """The body, once every choice has finished."""
         raise NotImplementedError
 
     def chunk(self, choice: RequestState) -> bytes:
         """The stream's events for what is new in a choice."""
+        raise NotImplementedError
+
+    def progress(self) -> bytes:
+        """The stream's events for what is new in a transcription, which has no choices."""
         raise NotImplementedError
 
     def end_stream(self, failure: HttpError | None) -> bytes:
@@ -103,7 +111,7 @@ class ResponseWriter:
 
 @dataclass(frozen=True, slots=True)
 class ParsedRequest:
-    input: GenerationInput | PoolingInput | None  # None only loads or unloads the model
+    input: GenerationInput | PoolingInput | TranscriptionInput | None  # None only loads or unloads the model
     make_writer: Callable[[ProcessedInput], ResponseWriter]
     keep_alive: float | None = None  # seconds for which the model then stays loaded while idle
     lora: tuple[str, str] | None = None  # an adapter that a field other than `model` names, and that field
@@ -218,6 +226,11 @@ class InferenceEndpoint(Endpoint):
     def generates(self) -> bool:
         """Whether it generates tokens, rather than embeddings or scores."""
         return "generate" in self.tasks
+
+    @property
+    def takes_audio(self) -> bool:
+        """If so, its body is a form with a file, and not JSON."""
+        return "transcribe" in self.tasks
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,7 @@ from octavo.core.errors import InvalidRequestError
 from octavo.engine.input_processor import ProcessedInput
 from octavo.engine.inputs import ChatInput, GenerationInput, InfillInput, PromptSource
 from octavo.engine.sampling_params import RepetitionDetectionParams, SamplingParams, StructuredOutputsParams
-from octavo.protocols import pooling, tokenize
+from octavo.protocols import audio, pooling, tokenize
 from octavo.protocols.base import (
     JSON,
     SSE,
@@ -360,6 +360,7 @@ PROTOCOL = ApiProtocol(
             parse=parse_chat,
             lengths=LengthFields(("max_completion_tokens", "max_tokens")),
         ),
+        *audio.ENDPOINTS,
         *pooling.ENDPOINTS,
         *tokenize.ENDPOINTS,
     ),

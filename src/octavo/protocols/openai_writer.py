@@ -25,12 +25,12 @@ MAX_REQUEST_ID = 256
 MAX_ECHOED_BYTES = 128 << 20  # in a response that is not streamed, and so has to fit in memory
 
 encode = msgspec.json.encode
-_DONE = b"data: [DONE]\n\n"
+DONE = b"data: [DONE]\n\n"
 _RESPONSE_FIELDS = {"system_fingerprint": f"octavo-{__version__}", "service_tier": None, "kv_transfer_params": None}
 
 
 def stream_error(failure: HttpError) -> bytes:
-    return b"data: %b\n\n%b" % (ascii_json(openai_error(failure)), _DONE)
+    return b"data: %b\n\n%b" % (ascii_json(openai_error(failure)), DONE)
 
 
 class ResponseOptions(NamedTuple):
@@ -138,7 +138,7 @@ class _OpenAIWriter(ResponseWriter, ABC):
     def end_stream(self, failure: HttpError | None) -> bytes:
         if failure:
             return stream_error(failure)
-        return self._event({"choices": []} | self._totals()) + _DONE if self._options.final_usage else _DONE
+        return self._event({"choices": []} | self._totals()) + DONE if self._options.final_usage else DONE
 
     def _prompt_bytes(self) -> int:
         """An upper bound. Texts are no longer than the body, but token ids may decode to more."""

@@ -11,7 +11,7 @@ from octavo.protocols.errors import ERROR_FORMATTER, HttpError
 PROTOCOLS = (openai.PROTOCOL, responses.PROTOCOL, anthropic.PROTOCOL, ollama.PROTOCOL, tgi.PROTOCOL, tei.PROTOCOL)
 
 _UNSUPPORTED_ROUTES = {
-    "audio": "/v1/audio/transcriptions /v1/audio/translations /v1/audio/speech /v1/realtime",
+    "speech synthesis or realtime": "/v1/audio/speech /v1/realtime",
     "image": "/v1/images/generations /v1/images/edits",
     "further Responses": """
         /v1/responses/input_tokens /v1/responses/compact /v1/responses/{id}/cancel /v1/responses/{id}/input_items

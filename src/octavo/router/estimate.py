@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import msgspec
+from starlette.datastructures import FormData, UploadFile
 from xxhash import xxh3_64_hexdigest
 
 from octavo.admission.context import RequestCost
@@ -23,6 +24,8 @@ _PROMPT_FIELDS = ("prompt", "input", "inputs", "documents", "items", "text_2", "
 _BASE64_MEDIA = re.compile(rb";base64,[\w+/=]+")  # audio or a file, for replicas that accept them
 _TOKENS_PER_MEDIA = 1024
 _TOKENS_PER_IMAGE = 256  # a low guess, since a replica corrects it, and a high one could exceed a rate limit
+_AUDIO_BYTES_PER_TOKEN = 3840  # uncompressed stereo at 48 kHz
+_MAX_AUDIO_ESTIMATE = 1500  # one window
 
 
 class RequestEstimate(NamedTuple):
@@ -56,6 +59,15 @@ def estimate_request(
     prefix = hash_prefix(namespace, common + prompts[0]) if endpoint.generates else []
     cost = RequestCost(sum(lengths), max(lengths), choices, max_tokens, open_ended=requested is None)
     return RequestEstimate(cost, prefix, bool(fields.get("stream", endpoint.streams)))
+
+
+def estimate_audio(form: FormData) -> RequestEstimate:
+    """Only decoding tells the audio's length, so this guesses low, and the replica's count corrects it."""
+    file = form["file"]
+    assert isinstance(file, UploadFile)
+    tokens = min(1 + (file.size or 0) // _AUDIO_BYTES_PER_TOKEN, _MAX_AUDIO_ESTIMATE)
+    streaming = str(form.get("stream")).lower() in ("true", "1")
+    return RequestEstimate(RequestCost(tokens, tokens, 1, None, open_ended=True), [], streaming)
 
 
 def _split_prompts(value: Any) -> list[Any]:

@@ -9,7 +9,7 @@ import json
 import math
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,12 +18,14 @@ from urllib.parse import quote
 
 import aiohttp
 import msgspec
+from starlette.datastructures import FormData, UploadFile
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Scope
 
 from octavo.admission.context import RequestContext
-from octavo.admission.errors import RequestRejected
+from octavo.admission.errors import RequestRejected, budget_spent
+from octavo.engine.transcription import TOKENS_PER_SECOND
 from octavo.protocols.base import CAP_HEADER, JSON, ApiProtocol, InferenceEndpoint, lenient_int
 from octavo.protocols.errors import CODE_HEADER, MODEL_NOT_ALLOWED, HttpError
 from octavo.protocols.stream import ResponseStream
@@ -34,6 +36,8 @@ from octavo.router.router import Router
 _FORWARDED_HEADERS = ("x-request-id", "tracestate", "x-vllm-priority", "anthropic-version", "anthropic-beta")
 _RETURNED_HEADERS = ("content-type", "retry-after", CODE_HEADER)
 _MAX_HEADER_BYTES = 4000  # a replica may reject or echo a longer header, which would look like a failed replica
+_FILE_CHUNK_BYTES = 256 << 10
+_UNSAFE_IN_NAMES = re.compile(r"[^\w.\[\]-]", re.ASCII)  # of a form's parts, which go into headers
 
 _CHAT, _COMPLETIONS, _RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 _DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's default; some servers lack it, and others drop it if max_tokens is null
@@ -73,10 +77,11 @@ class ProxyRequest:
     endpoint: InferenceEndpoint
     request: Request
     ctx: RequestContext
-    body: bytes
+    body: bytes | FormData
     stream: ResponseStream
     created: int = field(default_factory=lambda: int(time.time()))
     streaming: bool = False  # according to the replica
+    media_type: str = JSON  # of a response that is not streamed
     output_sent: bool = False  # the client has part of the output, so the request can be resumed but not restarted
     # For resuming: the encoded metadata of the frames whose payloads the client has received.
     open_frame: bytes = b""
@@ -127,12 +132,17 @@ class ProxyRequest:
 
 
 async def forward(
-    replica: Replica, request: Request, ctx: RequestContext, body: bytes, params: wire.GatewayParams | None = None
+    replica: Replica,
+    request: Request,
+    ctx: RequestContext,
+    body: bytes | FormData,
+    params: wire.GatewayParams | None = None,
 ) -> aiohttp.ClientResponse:
     """Returns the replica's response if it is a 200, and raises otherwise. The client's API key is never forwarded."""
     query = request.scope["query_string"].decode("latin-1")
     headers = {name: request.headers[name] for name in _FORWARDED_HEADERS if name in request.headers}
-    headers["content-type"] = JSON
+    if isinstance(body, bytes):
+        headers["content-type"] = JSON
     if ctx.traceparent:
         headers["traceparent"] = ctx.traceparent
     if any(len(text) > _MAX_HEADER_BYTES for text in (query, ctx.route, *headers.values())):
@@ -142,7 +152,8 @@ async def forward(
     else:
         headers[wire.RECORDED_HEADER] = "1"
     path = quote(ctx.route) + (f"?{query}" if query else "")
-    response = await replica.request(request.method, path, headers, data=body or None)
+    data = (body or None) if isinstance(body, bytes) else _encode_form(body)
+    response = await replica.request(request.method, path, headers, data=data)
     if (status := response.status) == 200:
         return response
     async with response:
@@ -155,6 +166,22 @@ async def forward(
     if status in (401, 403) or status < 400:  # a fault in the setup, which the client cannot fix
         raise RetryableError(HttpError(502, f"a replica returned a {status} to the gateway: tell its operator"))
     raise RetryableError(error) if status in (409, 429) or status >= 500 else error
+
+
+def _encode_form(form: FormData) -> aiohttp.FormData:
+    async def chunks(file: UploadFile) -> AsyncIterator[bytes]:
+        await file.seek(0)
+        while chunk := await file.read(_FILE_CHUNK_BYTES):
+            yield chunk
+
+    encoded = aiohttp.FormData(quote_fields=False)  # some servers do not undo the quoting of `name[]`
+    for name, value in form.multi_items():
+        if name == "file" and isinstance(value, UploadFile):
+            filename = _UNSAFE_IN_NAMES.sub("_", value.filename or "audio")[-255:]
+            encoded.add_field(name, chunks(value), filename=filename, content_type="application/octet-stream")
+        else:
+            encoded.add_field(_UNSAFE_IN_NAMES.sub("_", name), value)
+    return encoded
 
 
 def returned_headers(response: aiohttp.ClientResponse) -> Mapping[str, str]:
@@ -196,7 +223,8 @@ async def proxy_to_octavo(proxy: ProxyRequest, replica: Replica) -> bytes:
         proxy.step_frames.clear()
         params.start_within = _seconds_until(ctx.queue_deadline, started)
         params.first_token_within = _seconds_until(ctx.ttft_deadline, started)
-    async with await forward(replica, proxy.request, ctx, history + proxy.body, params) as response:
+    body = history + proxy.body if isinstance(proxy.body, bytes) else proxy.body
+    async with await forward(replica, proxy.request, ctx, body, params) as response:
         if response.content_type != wire.MEDIA_TYPE:
             raise aiohttp.ClientPayloadError("the replica is no longer an octavo server")
         end, last_bytes = await _relay_frames(proxy, replica, response.content)
@@ -272,10 +300,13 @@ async def _read_exactly(content: aiohttp.StreamReader, size: int) -> bytes:
 async def _on_open_frame(proxy: ProxyRequest, replica: Replica, metadata: bytes) -> None:
     ctx, frame = proxy.ctx, _decode_open_frame(metadata)
     ctx.truncate = partial(proxy.router.replica_pool.spawn, _send_truncate, replica, ctx)
+    if proxy.endpoint.takes_audio:  # a transcript cannot say that it was cut short
+        ctx.truncate = partial(ctx.abort, budget_spent())
     if ctx.outcome == "budget_spent":  # the tenant ran out of tokens between two attempts
         ctx.truncate()
     if not proxy.output_sent:
-        proxy.open_frame, ctx.served_model = metadata, frame.model or ctx.served_model
+        proxy.open_frame = b"" if proxy.endpoint.takes_audio else metadata  # a transcript cannot be resumed
+        ctx.served_model, proxy.media_type = frame.model or ctx.served_model, frame.media_type
         await proxy.router.admission.correct_prompt_tokens(ctx, frame.prompt_tokens)
         if frame.max_tokens:
             ctx.headers[CAP_HEADER] = str(frame.max_tokens)
@@ -290,16 +321,18 @@ async def _send_truncate(replica: Replica, ctx: RequestContext) -> None:
 
 async def proxy_to_third_party(proxy: ProxyRequest, replica: Replica) -> bytes:
     """As `proxy_to_octavo`, for any other server."""
-    ctx, overrides = proxy.ctx, _body_overrides(proxy, replica)
+    ctx, body, overrides = proxy.ctx, proxy.body, dict[str, Any]()
     proxy.open_frame = b""  # its stream cannot be resumed
-    body = json.dumps(json.loads(proxy.body) | overrides).encode() if overrides else proxy.body
+    if isinstance(body, bytes) and (overrides := _body_overrides(proxy, replica)):
+        body = json.dumps(json.loads(body) | overrides).encode()
     async with await forward(replica, proxy.request, ctx, body) as response:
         if response.content_type in _STREAM_TYPES:
             proxy.start_stream(response.content_type)
-            message = "the tenant's rate limit or quota ran out during this response: try again later"
-            ctx.truncate = partial(ctx.abort, RequestRejected(429, "budget_spent", message))
+            ctx.truncate = partial(ctx.abort, budget_spent())
             return await _relay_events(proxy, replica, response, hide_usage="stream_options" in overrides)
         content = await response.read()
+        if proxy.endpoint.takes_audio and response.content_type in ("text/plain", "text/vtt"):
+            proxy.media_type = response.content_type
     proxy.add_output(0)
     if not _read_usage(ctx, content):
         ctx.output_tokens = ctx.expected_tokens
@@ -386,6 +419,8 @@ def _read_usage(ctx: RequestContext, text: bytes) -> dict[str, Any] | None:
             "output_tokens": usage.get("completion_tokens", usage.get("output_tokens")),
             "cached_tokens": details.get("cached_tokens"),
         }
+        if seconds := lenient_int(usage.get("seconds")):  # of audio
+            counts["prompt_tokens"] = seconds * TOKENS_PER_SECOND
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         return None
     for name, value in counts.items():

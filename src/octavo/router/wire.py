@@ -70,6 +70,7 @@ class OpenFrame(msgspec.Struct, omit_defaults=True):
     seeds: list[Annotated[int, msgspec.Meta(ge=0)]]
     max_tokens: _Count | None  # the cap, if it applied
     model: str | None = None  # its main name
+    media_type: str = "application/json"  # of a response that is not streamed
 
 
 class StepFrame(msgspec.Struct, array_like=True, omit_defaults=True):

@@ -14,6 +14,7 @@ from octavo.core.batch import Ints, LogitEdits, SamplingMetadata, TokenBitmasks
 from octavo.core.request import Request
 from octavo.sampling.grammar_state import GrammarState
 from octavo.sampling.penalties import with_bans
+from octavo.sampling.transcript import allowed_tokens
 from octavo.sampling.uniqueness import Bits
 from octavo.scheduler.batch import ScheduledBatch
 
@@ -45,7 +46,7 @@ class BitmaskBuilder:
     """
 
     def __init__(self, overlaps: bool) -> None:
-        self._overlaps = overlaps
+        self._in_apply = overlaps
         # The states that need a bitmask. Each keeps the bitmask of its `allowed_ids` alive, if it has any.
         self._masked: WeakKeyDictionary[GrammarState, Bits | None] = WeakKeyDictionary()
         # Those bitmasks by `id(allowed_ids)`, so that the choices of one request share one.
@@ -62,18 +63,20 @@ class BitmaskBuilder:
             or constraints.allowed_ids is not None
             or constraints.bad_words
             or constraints.reasoning
+            or constraints.transcript
         ):
             self._masked[grammar_state] = None
+        self._in_apply |= constraints.transcript is not None  # its masks take less time than waking a thread
         return grammar_state
 
     def prepare(self, batch: ScheduledBatch) -> None:
-        if not self._overlaps and self._masked and (spans := self._constrained_rows(batch)):
+        if not self._in_apply and self._masked and (spans := self._constrained_rows(batch)):
             self._pending = self._worker.submit(self._compute, spans)
 
     def apply(self, batch: ScheduledBatch, metadata: SamplingMetadata) -> SamplingMetadata:
         if pending := self._pending:
             self._pending, result = None, pending.result()
-        elif self._overlaps and self._masked and (spans := self._constrained_rows(batch)):
+        elif self._in_apply and self._masked and (spans := self._constrained_rows(batch)):
             result = self._compute(spans)
         else:
             return metadata
@@ -170,6 +173,12 @@ class BitmaskBuilder:
     def _apply_bans(self, grammar_state: GrammarState, mask: Bits, drafts: list[int]) -> Ints | None:
         """Apply `allowed_ids` and `bad_words` to the mask. If that would change logprobs, return the banned tokens."""
         constraints = grammar_state.constraints
+        if rules := constraints.transcript:
+            output = grammar_state.output + drafts
+            flags = allowed_tokens(rules, output, 32 * len(mask))
+            if not output:  # the first logprobs tell whether there is any speech
+                return np.flatnonzero(~flags[: constraints.vocabulary]).astype(np.int32)
+            mask &= np.packbits(flags, bitorder="little").view(np.uint32)
         if constraints.allowed_ids is None and not constraints.bad_words:
             return None
         has_logprobs = grammar_state.request.logprobs is not None

@@ -59,11 +59,11 @@ class ApiServer(HttpServer):
     def _build(self) -> tuple[ModelServer, ASGIApp]:
         logger.info("Listening on %s; /health answers 503 until startup is complete", self.url)
         from octavo.server.app import create_app
-        from octavo.server.handler import handler_for
         from octavo.server.model_manager import ModelRegistry
         from octavo.server.model_server import ModelServer
         from octavo.server.monitoring import attach_monitoring
         from octavo.server.pulled_models import PulledModels
+        from octavo.server.transcription import handler_for
 
         self.model_registry = ModelRegistry([] if self._serves_pulled else self._configs)
         pulled = None

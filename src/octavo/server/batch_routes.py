@@ -5,15 +5,13 @@ import logging
 import secrets
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Annotated, Any, Literal
 
 import msgspec
-from starlette.datastructures import FormData, UploadFile
-from starlette.formparsers import MultiPartException, MultiPartParser
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import FileResponse, Response
 
 from octavo.core.errors import InvalidRequestError
@@ -26,6 +24,7 @@ from octavo.server.auth import tenant_of
 from octavo.server.base import BaseServer
 from octavo.server.batch_runner import STORAGE_ERRORS
 from octavo.server.batch_store import MAX_AGE, BatchObject, BatchStore, FileObject, not_found
+from octavo.server.forms import read_form
 from octavo.text.tokenizer import require_text
 
 logger = logging.getLogger(__name__)
@@ -34,7 +33,6 @@ MAX_FILE_BYTES = 200 << 20
 MAX_LINES = 50_000
 MAX_LARGE_CALLS = 4  # uploads and validations of one owner at a time
 
-_FORM_BYTES = 64 << 10  # for the rest of an upload's form
 _MAX_ERRORS = 100
 _MAX_ID_CHARS = 512
 _COMPLETION_SECONDS = 86400
@@ -70,52 +68,16 @@ class _Paging(msgspec.Struct):
 
 async def _upload(server: BaseServer, request: Request, owner: str) -> FileObject:
     with _large_call(server, owner):
-        form = await _read_form(server, request)
-        try:
-            if not isinstance(file := form.get("file"), UploadFile):
-                raise InvalidRequestError("file is missing: send it as a part of the form, with a filename", "file")
+        async with read_form(server, request, MAX_FILE_BYTES, "split it") as (form, file):
             if form.get("purpose") != "batch":
                 raise InvalidRequestError("purpose must be `batch`: this server has no other use for files", "purpose")
             if not file.size:
                 raise InvalidRequestError("file is empty: write one request on each line", "file")
-            _check_size(file.size)
             expiry = {name: form[key] for name in ("anchor", "seconds") if (key := f"expires_after[{name}]") in form}
             age = convert({"expires_after": expiry} if expiry else {}, _UploadFields).expires_after.seconds
             store = await server.batches.store(create=True)
             assert store
             return await asyncio.to_thread(store.add_file, owner, (file.filename or "")[:255], file.file, age)
-        finally:
-            await form.close()
-
-
-async def _read_form(server: BaseServer, request: Request) -> FormData:
-    headers = request.headers
-    if not headers.get("content-type", "").lower().startswith("multipart/form-data"):
-        raise InvalidRequestError("the body must be multipart/form-data, with the parts `file` and `purpose`")
-    # A browser sends a form to any origin without asking first, so only a key would keep other sites out.
-    if (origin := headers.get("origin")) and not server.admission.tenants.requires_key:
-        allowed = {each.rstrip("/") for each in server.settings.allowed_origins}
-        if not allowed & {"*", origin} and origin.partition("://")[2] != headers.get("host"):
-            raise HttpError(403, "a web page from another origin may not upload files: add it to --allowed-origins")
-    _check_size(int(headers.get("content-length", 0)) - _FORM_BYTES)
-
-    async def parts() -> AsyncGenerator[bytes, None]:
-        size = 0
-        async for part in request.stream():
-            _check_size((size := size + len(part)) - _FORM_BYTES)
-            yield part
-
-    try:
-        return await MultiPartParser(headers, parts(), max_files=1, max_fields=8).parse()
-    except (MultiPartException, ValueError) as error:
-        raise InvalidRequestError(f"the form is not valid ({error}): send the parts `file` and `purpose`") from None
-    except ClientDisconnect:
-        raise InvalidRequestError("the connection closed before the body was complete") from None
-
-
-def _check_size(size: int) -> None:
-    if size > MAX_FILE_BYTES:
-        raise HttpError(413, f"the file is larger than {MAX_FILE_BYTES} bytes: split it", "file")
 
 
 @contextmanager

@@ -30,8 +30,9 @@ class FrameWriter:
         seeds, cap = [state.seed for state in self._states], ctx.headers.get(CAP_HEADER)
         fingerprint = _fingerprint(self._states)
         model = (ctx.served_model or "").encode(errors="replace").decode()
+        streaming, media_type = self._writer.streaming, self._writer.media_type
         opening = wire.OpenFrame(
-            self._writer.streaming, ctx.prompt_tokens, fingerprint, seeds, int(cap) if cap else None, model
+            streaming, ctx.prompt_tokens, fingerprint, seeds, int(cap) if cap else None, model, media_type
         )
         return wire.frame(wire.OPEN, 0, opening)
 

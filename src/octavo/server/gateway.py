@@ -3,10 +3,12 @@
 import asyncio
 import logging
 from collections.abc import Callable, Iterator
+from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any
 
 from prometheus_client.core import Metric
+from starlette.datastructures import FormData
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -20,7 +22,7 @@ from octavo.protocols.body import BYTES_ON_THE_LOOP, read_body, read_fields
 from octavo.protocols.errors import EXPECTED_ERRORS, HttpError, ascii_json
 from octavo.protocols.openai import find_model_card
 from octavo.protocols.stream import ResponseStream, note_failure, watch_for_disconnect
-from octavo.router.estimate import estimate_request
+from octavo.router.estimate import estimate_audio, estimate_request
 from octavo.router.proxy import ProxyRequest
 from octavo.router.replicas import parse_upstream
 from octavo.router.retry import forward_to_all, forward_to_any, run_with_failover
@@ -28,6 +30,7 @@ from octavo.router.router import Router, no_replica
 from octavo.server.app import create_app
 from octavo.server.auth import ADAPTER_PATHS, require_model, tenant_of
 from octavo.server.base import BATCH_LINES_PER_ENGINE, BaseServer, new_context, request_context
+from octavo.server.forms import read_audio_form
 from octavo.server.http_server import HttpServer, with_defaults
 from octavo.server.monitoring import attach_monitoring
 
@@ -123,16 +126,26 @@ class Gateway(BaseServer):
         self, protocol: ApiProtocol, endpoint: InferenceEndpoint, scope: Scope, receive: Receive, send: Send
     ) -> None:
         request = Request(scope, receive)
-        async with request_context(self, request) as ctx:
-            body = await read_body(request, self.settings.max_body_bytes, protocol.needs_json_type)
-            fields = ctx.fields = await read_fields(body)
+        async with request_context(self, request) as ctx, AsyncExitStack() as resources:
+            body: bytes | FormData
+            if endpoint.takes_audio:
+                body = await read_audio_form(self, request, ctx, resources)
+                ctx.start_waiting()
+            else:
+                body = await read_body(request, self.settings.max_body_bytes, protocol.needs_json_type)
+                ctx.fields = await read_fields(body)
+            fields = ctx.fields
             ctx.model = name[:200] if (name := requested_model(fields)) else None
             require_model(ctx.tenant, name)
             if (cap := self.admission.max_tokens_cap(ctx)) and endpoint.lengths.cap(fields, cap):
                 ctx.headers[CAP_HEADER] = str(cap)
             args = (fields, endpoint, ctx.tenant, cap, self.router.max_model_len(ctx.model))
-            is_small = len(body) <= BYTES_ON_THE_LOOP
-            estimate = estimate_request(*args) if is_small else await asyncio.to_thread(estimate_request, *args)
+            if isinstance(body, FormData):
+                estimate = estimate_audio(body)
+            elif len(body) <= BYTES_ON_THE_LOOP:
+                estimate = estimate_request(*args)
+            else:
+                estimate = await asyncio.to_thread(estimate_request, *args)
             stream = ResponseStream(scope, send, ctx, protocol.stream_type)
             proxy = ProxyRequest(self.router, protocol, endpoint, request, ctx, body, stream)
             watcher = watch_for_disconnect(receive, ctx)
@@ -151,7 +164,7 @@ class Gateway(BaseServer):
         if proxy.streaming or stream.opened:
             await stream.end(last_bytes)
         else:
-            await Response(last_bytes, headers=ctx.headers, media_type=JSON)(scope, receive, send)
+            await Response(last_bytes, headers=ctx.headers, media_type=proxy.media_type)(scope, receive, send)
 
     def _list_models(self, tenant: Tenant, model_id: str | None) -> Response:
         """The tenant's models among those of the ready replicas, or the one with this id."""

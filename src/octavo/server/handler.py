@@ -97,11 +97,7 @@ async def _handle_inference(
             last = await handler.run(send)
         finally:
             watcher.cancel()
-    # The last bytes go out after the context has closed, so that the client's next request finds the queue free.
-    if handler.stream:
-        await handler.stream.end(await _write_all_but_last(handler.stream.write, last))
-    else:
-        await _send_json(send, last, ctx.headers)
+    await handler.finish(send, last)
 
 
 async def _handle_tokenizer(
@@ -126,7 +122,7 @@ async def _handle_tokenizer(
             )
     finally:
         watcher.cancel()
-    await _send_json(send, response, {})
+    await _send_body(send, response, {}, JSON)
 
 
 def _request_images(ctx: RequestContext, processor: InputProcessor) -> AsyncImages:
@@ -135,7 +131,7 @@ def _request_images(ctx: RequestContext, processor: InputProcessor) -> AsyncImag
     return AsyncImages(processor, namespace, reserve, partial(interruptible, ctx))
 
 
-class _Prepared(NamedTuple):
+class Prepared(NamedTuple):
     processed: ProcessedInput
     writer: ResponseWriter
     cost: RequestCost
@@ -157,6 +153,7 @@ class InferenceHandler:
         history: bytes,
     ) -> None:
         self.stream: ResponseStream | None = None
+        self._media_type = JSON
         self._admission, self._protocol, self._endpoint = server.admission, protocol, endpoint
         self._request, self._ctx, self._history = request, ctx, history
         self._gateway, self._cache_misses = gateway_params(request.scope), server.cache_misses
@@ -170,7 +167,7 @@ class InferenceHandler:
         """Returns the last bytes of the response. Raises on failure, unless the stream has already opened."""
         async with self._loaded_model() as model:
             prepared = await self._prepare(model.input_processor if model else self._entry.input_processor)
-            ctx, writer = self._ctx, prepared.writer
+            ctx, writer, self._media_type = self._ctx, prepared.writer, prepared.writer.media_type
             frames = FrameWriter(writer, prepared.processed.states) if self._gateway else None
             stream = self.stream = self._make_stream(send, writer)
             last, payload, failure = b"", b"", None
@@ -193,6 +190,13 @@ class InferenceHandler:
             if frames:
                 payload = frames.end(ctx, failure, _is_retryable(failure, model), payload)
             return last + payload
+
+    async def finish(self, send: Send, last: bytes) -> None:
+        """Call it after the context has closed, so that the client's next request finds the queue free."""
+        if self.stream:
+            await self.stream.end(await _write_all_but_last(self.stream.write, last))
+        else:
+            await _send_body(send, last, self._ctx.headers, self._media_type)
 
     @asynccontextmanager
     async def _loaded_model(self) -> AsyncIterator[LoadedModel | None]:
@@ -228,12 +232,12 @@ class InferenceHandler:
         self._call.load_seconds = time.monotonic() - began
         return loading.result()
 
-    async def _prepare(self, processor: InputProcessor) -> _Prepared:
+    async def _prepare(self, processor: InputProcessor) -> Prepared:
         work = partial(self._parse_and_process, processor)
         size = self._call.body_size + len(self._history)
         return await self._images.supply(lambda: run_input_work(self._ctx, work, size, self._protocol, self._endpoint))
 
-    def _parse_and_process(self, processor: InputProcessor) -> _Prepared:
+    def _parse_and_process(self, processor: InputProcessor) -> Prepared:
         """May run on any thread."""
         call, ctx, priority = self._call, self._ctx, _priority_header(self._request.headers)
         call.model, cap = processor, self._admission.max_tokens_cap(ctx)
@@ -259,7 +263,7 @@ class InferenceHandler:
         open_ended = self._endpoint.lengths.requested_max_tokens(ctx.fields) is None
         cost = RequestCost(sum(lengths), max(lengths, default=0), len(processed.states), max_tokens, open_ended)
         chat = fingerprint(source, processed) if self._entry.settings.enable_prefix_caching else None
-        return _Prepared(processed, writer, cost, source is None and parsed.keep_alive == 0, chat)
+        return Prepared(processed, writer, cost, source is None and parsed.keep_alive == 0, chat)
 
     def _select_adapter(self, processor: InputProcessor, name: str, param: str) -> None:
         require_model(self._ctx.tenant, name)
@@ -295,7 +299,7 @@ class InferenceHandler:
         )
         return build() if len(states) <= MAX_INLINE_CHOICES else await asyncio.to_thread(build)
 
-    async def _generate(self, model: LoadedModel | None, prepared: _Prepared, frames: FrameWriter | None) -> bytes:
+    async def _generate(self, model: LoadedModel | None, prepared: Prepared, frames: FrameWriter | None) -> bytes:
         """Run the admitted requests, and return the chunks of the last step, which are still to be written."""
         ctx, processed = self._ctx, prepared.processed
         unfinished = [state for state in processed.states if not state.finish_reason]  # fewer after a failover
@@ -438,8 +442,8 @@ def _is_retryable(failure: HttpError | None, model: LoadedModel | None) -> bool:
     return failure is not None and failure.status == 503
 
 
-async def _send_json(send: Send, body: bytes, headers: Mapping[str, str]) -> None:
-    head = Response(headers={**headers, "content-length": str(len(body))}, media_type=JSON)
+async def _send_body(send: Send, body: bytes, headers: Mapping[str, str], media_type: str) -> None:
+    head = Response(headers={**headers, "content-length": str(len(body))}, media_type=media_type)
     await send({"type": "http.response.start", "status": 200, "headers": head.raw_headers})
     last = await _write_all_but_last(
         lambda part: send({"type": "http.response.body", "body": part, "more_body": True}), body

@@ -287,6 +287,8 @@ def _ollama_details(entry: ModelEntry, info: ModelInfo) -> dict[str, Any]:
 def _capabilities(entry: ModelEntry, info: ModelInfo) -> list[str]:
     if not info.generates:
         return ["embedding"]
+    if entry.input_processor.task == "transcribe":
+        return ["audio"]
     template, settings = info.chat_template, entry.settings
     supported = {
         "completion": True,

@@ -7,7 +7,7 @@ import msgspec
 from starlette.routing import compile_path
 
 from octavo import __version__
-from octavo.protocols.base import JSON, Endpoint
+from octavo.protocols.base import FORM, JSON, Endpoint, InferenceEndpoint
 from octavo.protocols.errors import ErrorFormatter, HttpError
 
 
@@ -42,7 +42,9 @@ def document(
             text = {"in": "path", "required": True, "schema": {"type": "string"}}
             operation["parameters"] = [{"name": name} | text for name in parameters]
         if endpoint.body:
-            operation["requestBody"] = {"required": True} | request_content(endpoint.body)
+            is_form = isinstance(endpoint, InferenceEndpoint) and endpoint.takes_audio
+            body = content({FORM: endpoint.body}) if is_form else request_content(endpoint.body)
+            operation["requestBody"] = {"required": True} | body
         if needs_key(endpoint.path):
             operation["security"] = [{"key": []}]
         paths.setdefault(path, {}).update({method.lower(): operation for method in endpoint.methods})
