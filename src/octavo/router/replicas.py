@@ -199,7 +199,7 @@ class Replica(ReplicaLoad):
         base = "http://localhost" if self.url.startswith("unix:") else self.url
         if self.hostname and base.startswith("https"):
             options["server_hostname"] = self.hostname
-        if len(options.get("data") or b"") > _MAX_SINGLE_WRITE:
+        if isinstance(data := options.get("data"), bytes) and len(data) > _MAX_SINGLE_WRITE:
             options["data"] = io.BytesIO(options["data"])  # sent in chunks, so that other streams are not blocked
         return await self._get_session().request(method, base + path, headers=headers, allow_redirects=False, **options)
 
