@@ -191,13 +191,13 @@ def test_a_gateway_passes_the_form_to_another_kind_of_server():
 
 def test_a_gateway_sends_the_file_again_to_another_replica(replica, tiny_whisper):
     with serving(tiny_whisper, served_model_name=("whisper",)) as broken, gateway(broken, replica) as front:
-        broken.executor.failure = RuntimeError("broken")
         front.http.post("/admin/drain", json={"replica": replica.url}, headers=ADMIN).raise_for_status()
         with ThreadPoolExecutor(1) as pool:
             with stalled(broken.executor):
                 reply = pool.submit(post, front, LONG)
                 eventually(lambda: broken.executor.steps)
                 front.router.replica_pool.replicas[replica.url].drained = False
+                broken.executor.failure = RuntimeError("broken")
             assert reply.result().json() == post(replica, LONG).json()
 
 

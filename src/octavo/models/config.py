@@ -1,7 +1,7 @@
 """What the engine needs from config.json, and a parser for the keys that most families share with Llama."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from octavo.core.batch import PoolingType
@@ -143,7 +143,7 @@ class ModelConfig:
     family: str = ""  # Transformers' `model_type`
     quantization: QuantizationConfig | None = None
     pooling: PoolingConfig | None = None  # None if the model generates text
-    encoder: Encoder | None = None  # None if it takes only text, or is served so
+    encoder: Encoder | None = field(default=None, compare=False)  # None if it takes only text, or is served so
     text_only_reason: str | None = None  # why a model that was made for images is served without them
 
 
