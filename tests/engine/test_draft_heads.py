@@ -10,6 +10,7 @@ import torch
 
 from octavo.backends.cpu import memory
 from octavo.config.settings import EngineSettings
+from octavo.core.batch import NO_TOKEN
 from octavo.core.errors import StartupError
 from octavo.core.request import Request
 from octavo.distributed import open_executor
@@ -62,6 +63,8 @@ def always_draft(monkeypatch):
     """Whether drafts pay must not depend on this machine's timing."""
 
     def propose(self, sequences, step_seconds, kv_cache):
+        if any(each.num_computed_tokens > len(each.tokens) for each in sequences):  # a token is in flight
+            return [DraftProposal(each, [NO_TOKEN] * DRAFTS, [0.9] * DRAFTS) for each in sequences]
         ready = [each for each in sequences if self._drafter.num_missing_tokens(each) == 0]
         drafts = {each: [] for each in ready if self._has_room(each, DRAFTS - 1, kv_cache)}
         for step in range(DRAFTS if drafts else 0):
