@@ -20,8 +20,8 @@ def python_of(page):
 
 
 PAGES = ["README.md", *sorted(str(page.relative_to(ROOT)) for page in ROOT.glob("docs/**/*.md"))]
-# The first two have tests of their own. The third needs LangChain and LiteLLM, which the tests do not install.
-SPECIAL_PAGES = {"docs/adapters.md", "docs/guides/rag.md", "docs/clients.md"}
+# The first three have tests of their own. The last needs LangChain and LiteLLM, which the tests do not install.
+SPECIAL_PAGES = {"docs/adapters.md", "docs/images.md", "docs/guides/rag.md", "docs/clients.md"}
 
 
 @pytest.fixture(scope="module")

@@ -15,6 +15,7 @@ from octavo.protocols import body as bodies
 from octavo.protocols import ollama as ollama_protocol
 from octavo.router.estimate import estimate_request
 from octavo.server import handler
+from tests.docs.test_python_examples import run
 from tests.gateway.helpers import gateway, interrupted_stream, key, stalled, tenants_file
 from tests.gateway.test_failover import joined
 from tests.images.helpers import FERN, MOSS, b64, data_url, image_url, saved, text
@@ -79,6 +80,12 @@ def test_every_protocol_gives_the_same_answer_which_depends_on_the_image(front, 
 
     assert "vision" in client.show("tiny").capabilities
     assert front.http.get("/v1/models").json()["data"][0]["max_images"] == 3
+
+
+def test_the_manuals_example_runs(server, tmp_path):
+    FERN.save(photo := tmp_path / "photo.jpg")
+    replacements = {r"http://127\.0\.0\.1:8000": server.url, r"HuggingFaceTB/[\w-]+": "tiny", r"photo\.jpg": photo}
+    assert run("docs/images.md", replacements | {"messages=": "max_tokens=4, messages="})["answer"].choices
 
 
 def test_a_batch_takes_images(server):
