@@ -33,3 +33,18 @@ def test_windows_in_one_batch_get_transformers_logprobs(tiny_whisper, dtype, tol
         expected = whisper_logprobs(tiny_whisper, spectrogram, [*PROMPT, *tokens[:-1]])[len(PROMPT) - 1 :]
         for row, got in zip(expected, (each for event in events for each in event.logprobs or ()), strict=True):
             np.testing.assert_allclose(got.top_logprobs, row[list(got.top_ids)], atol=tolerance)
+
+
+def test_the_kv_cache_does_not_grow_with_the_number_of_windows(tiny_whisper):
+    settings = EngineSettings(model=str(tiny_whisper), device="cpu", threads=1)
+    checkpoint = open_checkpoint(settings)
+    engine, length = EngineCore(open_executor(checkpoint, settings), settings), checkpoint.config.encoder_length
+    cached = []
+    for window in (*range(8), 7):
+        audio = MediaItem(0, length, bytes([window]), np.full((600, 80), window / 8, np.float32))
+        (events,) = engine.run([Request("", (0,) * length + PROMPT, 1, media=(audio,))]).values()
+        cached.append(events[0].cached_tokens)
+    touched = engine._scheduler.kv_cache.pool._num_touched * settings.block_size
+    engine.close()
+    assert cached == [0] * 8 + [length]  # a retry still finds its audio
+    assert touched < 4 * length

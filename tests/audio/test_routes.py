@@ -1,6 +1,7 @@
 """The audio routes of a server and of a gateway, with a tiny random Whisper."""
 
 import json
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -208,6 +209,17 @@ def test_a_prompt_keeps_its_end_and_its_special_tokens_stay_text(tiny_whisper):
     first, *text, last = transcription._prompt_ids
     assert (first, last) == (IDS["startofprev"], IDS["startoftranscript"])
     assert processor.tokenizer.decode(text, skip_special_tokens=True) == "a" * 18 + "<|endoftext|>"
+
+
+def test_an_english_only_model_writes_no_language_or_task(tiny_whisper, tmp_path):
+    path = shutil.copytree(tiny_whisper, tmp_path / "model") / "generation_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"is_multilingual": False}))
+    with serving(path.parent) as server:
+        answer = post(server, response_format="verbose_json").json()
+        assert (answer["language"], answer["segments"][0]["tokens"][0] > IDS["notimestamps"]) == ("en", True)
+        assert post(server).json()["text"]
+        assert "only transcribes English" in post(server, language="de").text
+        assert server.http.post("/v1/audio/translations", files={"file": SHORT}).status_code == 400
 
 
 def test_without_pyav_the_server_names_the_extra(tiny_whisper, monkeypatch):

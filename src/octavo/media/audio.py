@@ -43,7 +43,7 @@ def decode_audio(file: IO[bytes], max_seconds: float) -> Iterator[Floats]:
                     raise _invalid(f"is longer than {max_seconds:g} s: split it, or raise --max-audio-seconds")
                 yield frame.to_ndarray()[0] * np.float32(2**-15)
     except av.FFmpegError as error:
-        raise _invalid(f"cannot be decoded ({error.strerror}): it may be damaged, so export it again") from None
+        raise _invalid(f"cannot be decoded ({error.strerror}): export it again, in mono or stereo") from None
     if not total:
         raise _invalid("holds no sound: it may be empty or cut short, so export it again")
 
