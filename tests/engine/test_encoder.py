@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import pytest
 
 from octavo.core.errors import DeviceMemoryError
 from tests.engine.fake import expected, fail_once, image, outcome, request, start
@@ -50,13 +51,21 @@ def test_an_aborted_request_stops_its_encoding():
     assert engine.executor.encoder.encoded == 0
 
 
-def test_an_encoder_that_runs_out_of_memory_fails_only_its_request():
+@pytest.mark.parametrize("error", [DeviceMemoryError, MemoryError, ValueError])
+def test_an_encoder_that_fails_on_an_image_fails_only_its_request(error):
     engine, fake = start(media=True)
-    fail_once(fake, "encode", DeviceMemoryError("injected"))
+    fail_once(fake, "encode", error("injected"))
     failing, other = request("a", 50, 4, media=(image(5, 40),)), request("b", 70, 4, media=(image(5, 40, seed=1),))
     events = engine.run([failing, other])
     assert "injected" in events["a"][-1].finish.error
     assert outcome(events["b"]) == expected(other)
+
+
+def test_a_device_that_fails_in_the_encoder_stops_the_engine():
+    engine, fake = start(media=True)
+    fail_once(fake, "encode", RuntimeError("injected"))
+    engine.run([request("a", 50, 4, media=(image(0, 40),))])
+    assert "injected" in engine.failure
 
 
 def test_position_ids_follow_each_grid_across_chunks_and_decoding():
@@ -73,3 +82,32 @@ def test_position_ids_follow_each_grid_across_chunks_and_decoding():
         [0, 1, 2, 2, 2, 3, 3, 3, 5, 6, 7, 8, 9, 10, 11, 12],
         [0, 1, 2, 3, 4, 2, 3, 4, 5, 6, 6, 6, 6, 10, 11, 12],
     ]
+
+
+def test_a_repeated_image_of_many_tiles_is_prefilled_at_once():
+    engine, fake = start({"enable_prefix_caching": False}, media=True)
+    tiled = request("a", 100, 1, media=tuple(image(2 + 10 * at, 8, seed=at) for at in range(9)))
+    engine.run([tiled])
+    fake.plans.clear()
+    assert outcome(engine.run([replace(tiled, id="b")])["b"]) == expected(tiled)
+    assert len(fake.plans) <= 2
+
+
+def test_a_background_image_does_not_slow_other_streams():
+    def seconds(*others):
+        engine, _ = start({"speculation": False}, media=True)
+        engine.executor.encoder.parts = 500
+        events = engine.run([request("stream", 8, 100), *others])
+        assert all(outcome(events[each.id]) == expected(each) for each in others)
+        return sum(gap for stats in engine.stats for gap in stats.inter_token_latencies)
+
+    assert seconds(request("line", 60, 2, media=(image(5, 40),), background=True)) < 1.1 * seconds()
+
+
+def test_encoding_does_not_count_as_the_time_of_an_overlapped_step():
+    engine, _ = start({"speculation": False}, media=True, overlaps=True)
+    engine.executor.encoder.parts = 2000
+    engine.add(request("stream", 8, 400))
+    engine.step()
+    engine.run([request("image", 60, 1, media=(image(5, 40),))])
+    assert max(gap for stats in engine.stats for gap in stats.inter_token_latencies) < 0.06

@@ -34,7 +34,7 @@ class _InFlightStep(NamedTuple):
 
     batch: ScheduledBatch
     output: PendingSamplerOutput
-    submitted: float
+    submitted: float | None  # None if the encoder has run since, so that its time says nothing of its cost
 
 
 class EngineCore:
@@ -91,7 +91,7 @@ class EngineCore:
         if not self._scheduler.kv_cache.reset_cache():
             return False
         if self._encoder:
-            self._encoder.reset_cache()
+            self._encoder.cache.clear()
         return self._offloader.clear() if lower_tiers and self._offloader else True
 
     def step(self) -> list[Event]:
@@ -154,8 +154,8 @@ class EngineCore:
             self._submit(batch)
         else:
             self._commit_in_flight()
-        if self._encoder:
-            self._encoder.run(self._scheduler.spare_seconds(batch))
+        if self._encoder and self._encoder.run(self._scheduler.spare_seconds(batch)):
+            self._in_flight = deque(step._replace(submitted=None) for step in self._in_flight)
 
     def _submit(self, batch: ScheduledBatch) -> None:
         """Submit a step and then commit an earlier one, so that scheduling overlaps with the forward pass."""
@@ -189,9 +189,10 @@ class EngineCore:
             self._fail_batch(batch, later, error)
             return False
         now = self._clock()
-        # A device runs one step at a time. In a pipeline, a step's cost is its time through all stages.
-        started = submitted if self._stages > 1 else max(submitted, self._last_output_time)
-        self._cost.observe(batch.load, now - started)
+        if submitted is not None:
+            # A device runs one step at a time. In a pipeline, a step's cost is its time through all stages.
+            started = submitted if self._stages > 1 else max(submitted, self._last_output_time)
+            self._cost.observe(batch.load, now - started)
         self._last_output_time = now
         self._scheduler.commit(batch, output, now)
         if self._offloader:

@@ -1,15 +1,18 @@
 """Encodes images and audio between steps, a few ops at a time, and keeps recent outputs for repeated media."""
 
-from collections import OrderedDict
+import logging
 from collections.abc import Callable, Generator
 from typing import NamedTuple
 
 from octavo.core.batch import Floats
 from octavo.core.errors import DeviceMemoryError
 from octavo.core.events import Finish
+from octavo.core.lru import LRUCache
 from octavo.core.media import MediaEncoder
 from octavo.core.sequence import Sequence
 from octavo.scheduler.scheduler import Scheduler
+
+logger = logging.getLogger(__name__)
 
 _CACHE_BYTES = 256 << 20
 _AUDIO_CACHE_BYTES = 8 << 20  # only a retry needs a window again
@@ -25,36 +28,32 @@ class _Job(NamedTuple):
 
 class EncoderRunner:
     def __init__(self, encoder: MediaEncoder, scheduler: Scheduler, clock: Callable[[], float], is_audio: bool) -> None:
-        self._max_bytes = _AUDIO_CACHE_BYTES if is_audio else _CACHE_BYTES
+        self.cache = LRUCache[Floats](_AUDIO_CACHE_BYTES if is_audio else _CACHE_BYTES)
         self._encoder, self._scheduler, self._clock = encoder, scheduler, clock
-        self._cache: OrderedDict[_Key, Floats] = OrderedDict()  # least recently used first
-        self._cached_bytes = 0
         self._job: _Job | None = None
 
-    def run(self, seconds: float) -> None:
-        """Work on what prefill needs next for about this long. It always makes some progress."""
-        deadline = self._clock() + min(seconds, _MAX_SECONDS)
+    def run(self, seconds: float) -> bool:
+        """Work on what prefill needs next for about this long, and at least one op. False if nothing was missing."""
+        deadline, worked = self._clock() + min(seconds, _MAX_SECONDS), False
         while missing := self._deliver():
             if self._job is None or self._job.key not in missing:  # or else its requests have ended
                 key, (_, data) = next(iter(missing.items()))
                 self._job = _Job(key, self._encoder.encode(data))
             if not self._continue(self._job, missing[self._job.key][0], deadline):
-                return
+                return True
+            worked = True
         self._job = None
-
-    def reset_cache(self) -> None:
-        self._cache.clear()
-        self._cached_bytes = 0
+        return worked
 
     def _deliver(self) -> dict[_Key, tuple[Sequence, Floats]]:
         """Give the sequences what the cache has, and return the first sequence and the data for each other item."""
         missing: dict[_Key, tuple[Sequence, Floats]] = {}
-        for sequence, item in self._scheduler.media_to_encode():
-            if (key := (sequence.request.cache_namespace, item.digest)) in self._cache:
-                self._cache.move_to_end(key)
-                sequence.encoder_outputs[item] = self._cache[key]
-            else:
-                missing.setdefault(key, (sequence, item.data))
+        for sequence, items in self._scheduler.media_to_encode():
+            for item in items:
+                if (output := self.cache.get(key := (sequence.request.cache_namespace, item.digest))) is None:
+                    missing.setdefault(key, (sequence, item.data))
+                    break
+                sequence.encoder_outputs[item] = output
         return missing
 
     def _continue(self, job: _Job, sequence: Sequence, deadline: float) -> bool:
@@ -64,18 +63,18 @@ class EncoderRunner:
             while self._clock() < deadline:
                 next(job.work)
         except StopIteration as done:
-            self._store(job.key, done.value)
-        except DeviceMemoryError as error:
-            finish = Finish("error", f"the device ran out of memory while encoding this request's media: {error}")
-            self._scheduler.finish_request(sequence.request.id, finish, self._clock())
+            self.cache.put(job.key, done.value, done.value.nbytes)
+        except (DeviceMemoryError, MemoryError) as error:
+            self._fail(sequence, f"the device ran out of memory while encoding this request's media: {error}")
+        except RuntimeError:  # the device itself has failed
+            raise
+        except Exception as error:  # an encoder keeps nothing between items, so other requests are unharmed
+            logger.exception("The encoder failed on a request's media")
+            self._fail(sequence, f"the encoder failed on this request's media: {type(error).__name__}: {error}")
         else:
             return False
         self._job = None
         return True
 
-    def _store(self, key: _Key, output: Floats) -> None:
-        """The newest output stays whatever its size, until `_deliver` has seen it."""
-        while self._cache and self._cached_bytes + output.nbytes > self._max_bytes:
-            self._cached_bytes -= self._cache.popitem(last=False)[1].nbytes
-        self._cache[key] = output
-        self._cached_bytes += output.nbytes
+    def _fail(self, sequence: Sequence, error: str) -> None:
+        self._scheduler.finish_request(sequence.request.id, Finish("error", error), self._clock())

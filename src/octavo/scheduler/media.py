@@ -1,5 +1,6 @@
 """What images and audio change in a step: where a chunk may end, and the inputs besides token ids."""
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,15 +13,14 @@ if TYPE_CHECKING:
     from octavo.scheduler.batch import Span
 
 
-def next_to_encode(sequence: Sequence, start: int) -> MediaItem | None:
-    """The first item that prefill from `start` reaches, and that has not been encoded."""
-    unencoded = (item for item in sequence.request.media if item.end > start and item not in sequence.encoder_outputs)
-    return next(unencoded, None)
+def unencoded(sequence: Sequence, start: int) -> Iterator[MediaItem]:
+    """The items that prefill from `start` reaches, and that have not been encoded."""
+    return (item for item in sequence.request.media if item.end > start and item not in sequence.encoder_outputs)
 
 
 def num_ready_tokens(sequence: Sequence, start: int) -> int:
     """How many tokens can be prefilled before one needs the encoder."""
-    item = next_to_encode(sequence, start)
+    item = next(unencoded(sequence, start), None)
     return max((item.start if item else len(sequence.tokens)) - start, 0)
 
 

@@ -81,14 +81,14 @@ class PrefillQueue:
             sequence.prefilling = sequence.num_computed_tokens < len(sequence.tokens)
         return length
 
-    def media_to_encode(self) -> Iterator[tuple[Sequence, MediaItem]]:
-        """For each sequence in order, the first item within a step's reach that has not been encoded."""
+    def media_to_encode(self) -> Iterator[tuple[Sequence, list[MediaItem]]]:
+        """For each sequence in order, the items within a step's reach that have not been encoded."""
         for sequence in self.sequences:
             if sequence.request.media and sequence not in self._kv_cache.restoring:
                 start = self._kv_cache.first_uncomputed(sequence)
-                item = media.next_to_encode(sequence, start)
-                if item and item.start < start + self._step_budget.capacity.rows:
-                    yield sequence, item
+                reach = start + self._step_budget.capacity.rows
+                if items := [item for item in media.unencoded(sequence, start) if item.start < reach]:
+                    yield sequence, items
 
     def _insert(self, queue: list[Sequence], sequence: Sequence, start: int) -> None:
         sequence.prefill_deadline = self._num_prefilled_tokens + _OVERTAKE_FACTOR * (len(sequence.tokens) - start)

@@ -143,9 +143,9 @@ class Scheduler:
         self._in_flight += 1
         return batch
 
-    def media_to_encode(self) -> list[tuple[Sequence, MediaItem]]:
-        """What prefill needs from the encoder, the most urgent first."""
-        return list(self._prefills.media_to_encode()) or list(self._background.prefills.media_to_encode())
+    def media_to_encode(self) -> list[tuple[Sequence, list[MediaItem]]]:
+        """What prefill needs from the encoder, the most urgent first. Background media would slow any other request."""
+        return list((self._prefills if self._running else self._background.prefills).media_to_encode())
 
     def spare_seconds(self, batch: ScheduledBatch | None) -> float:
         """The part of this step's budget that is left for the encoder."""
