@@ -72,7 +72,8 @@ def test_a_cap_reaches_it_in_the_field_that_the_route_reads(route, body, sent):
 def test_every_route_that_writes_has_a_field_for_its_length():
     endpoints = [each for protocol in PROTOCOLS for each in protocol.endpoints if isinstance(each, InferenceEndpoint)]
     silent = {each.path.rpartition("/")[2] for each in endpoints if not each.lengths.names}
-    assert silent == {"embeddings", "embed", "score", "rerank"}
+    pooling = {"embeddings", "embed", "score", "rerank", "classify", "pooling", "predict"}
+    assert silent == pooling | {"transcriptions", "translations"}  # the audio bounds a transcript
 
 
 def test_events_after_the_usage_are_not_counted_as_tokens():
