@@ -4,6 +4,7 @@ import asyncio
 import base64
 import os
 import socket
+from functools import partial
 from urllib.parse import quote
 
 import pytest
@@ -11,6 +12,8 @@ import pytest
 from octavo.core.errors import InvalidRequestError
 from octavo.media import fetch
 from octavo.media.fetch import MediaFetcher, is_public
+from octavo.protocols.body import RequestMemory
+from octavo.protocols.errors import HttpError
 
 DNS = {"inside.test": ["127.0.0.1"], "cdn.test": ["127.0.0.1"]}
 
@@ -99,6 +102,18 @@ def test_a_download_stops_at_its_time_limit(site, monkeypatch):
     monkeypatch.setattr(fetch, "MAX_DOWNLOAD_SECONDS", 0.05)
     with pytest.raises(InvalidRequestError, match=r"more than 0\.05 s"):
         download(f"{site.url}/slow", "127.0.0.1")
+
+
+def test_a_download_counts_against_the_memory_budget_while_its_caller_holds_it(site):
+    memory, fetcher = RequestMemory("images"), MediaFetcher(None, ["127.0.0.1"])
+    reserve = partial(memory.reserve, limit=len(site.content) * 3 // 2)
+
+    async def download_two():
+        await fetcher.download(f"{site.url}/fern.png", reserve)
+        with pytest.raises(HttpError, match="all their memory"):
+            await asyncio.create_task(fetcher.download(f"{site.url}/fern.png", reserve))
+
+    asyncio.run(download_two())
 
 
 def test_data_urls_as_clients_write_them():

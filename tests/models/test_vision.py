@@ -191,6 +191,15 @@ def test_a_prefix_hit_ends_at_the_first_image_that_differs(model):
     model.assert_answers(others, after)
 
 
+def test_the_disk_cache_keeps_apart_images_that_were_normalized_differently(folder_of, tmp_path):
+    def cached_tokens(**processor):
+        model = Model(folder_of("idefics3"), **processor)
+        with model.engine(kv_cache_dir=str(tmp_path)) as engine:
+            return engine.run([model.request(IMAGES)])["a"][0].cached_tokens
+
+    assert cached_tokens() == cached_tokens(image_mean=[0.1, 0.2, 0.3]) == 0 < cached_tokens()
+
+
 @pytest.mark.parametrize("name", ["gemma3", "qwen3_vl"])
 def test_a_prefix_hit_may_end_inside_an_image(folder_of, name):
     model = Model(folder_of(name))

@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from octavo.backends.capacity import STATES_PER_SEQUENCE, MemoryRequirements, Reserved
-from octavo.backends.encoder import EncoderDecoderExecutor, LoadedEncoder
+from octavo.backends.encoder import LoadedEncoder
+from octavo.backends.encoder_decoder import EncoderDecoderExecutor
 from octavo.config.settings import EngineSettings
 from octavo.core.batch import ForwardBatch, SamplingMetadata
 from octavo.core.errors import StartupError
@@ -49,8 +50,10 @@ class LoadedDrafter(NamedTuple):
 class CompositeExecutor:
     """The model's executor, which also holds the others."""
 
-    def __init__(self, main: Executor, encoder: MediaEncoder | None, drafter: LoadedDrafter | None) -> None:
-        self.main, self.encoder, self.drafter = main, encoder, drafter
+    def __init__(
+        self, main: Executor, encoder: MediaEncoder | None, drafter: LoadedDrafter | None, encoder_settings: str = ""
+    ) -> None:
+        self.main, self.encoder, self.drafter, self._encoder_settings = main, encoder, drafter, encoder_settings
         self.capacity, self.device = main.capacity, main.device
 
     @property
@@ -64,8 +67,10 @@ class CompositeExecutor:
         return self.main.sample(step, metadata)
 
     def cache_access(self) -> CacheAccess:
+        """A block's hash covers an image's pixels, but not how they were encoded."""
         assert isinstance(self.main, SupportsOffload)
-        return self.main.cache_access()
+        access = self.main.cache_access()
+        return access._replace(fingerprint=access.fingerprint and access.fingerprint + self._encoder_settings)
 
     def usage(self) -> DeviceUsage | None:
         return self.main.usage()
@@ -119,7 +124,7 @@ def load_beside(
             part = _sized_like(_drafter(checkpoint, draft_model, settings), capacity)
             drafter = LoadedDrafter(draft_model, start(part), checkpoint.config.vocab_size)
         cleanup.pop_all()
-    return CompositeExecutor(main, loaded, drafter) if loaded or drafter else main
+    return CompositeExecutor(main, loaded, drafter, checkpoint.config.encoder_settings) if loaded or drafter else main
 
 
 def _alone(settings: EngineSettings) -> EngineSettings:

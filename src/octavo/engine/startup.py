@@ -35,10 +35,10 @@ from octavo.engine.transcription import Transcriber
 from octavo.kv.tiers import check_kv_cache_dir
 from octavo.loader import Checkpoint, open_checkpoint
 from octavo.loader.checkpoint import check_architecture, tokenizer_folder
-from octavo.loader.config import read_pooler_config
 from octavo.loader.files import read_json
 from octavo.loader.hub import gguf_name, resolve_adapter
 from octavo.loader.lora import read_adapter
+from octavo.loader.pooling import read_pooler_config
 from octavo.loader.speculation import is_downloaded
 from octavo.models import build_program
 from octavo.models.config import ModelConfig

@@ -14,10 +14,11 @@ import numpy as np
 from octavo.config.settings import EngineSettings
 from octavo.config.values import env_is_true
 from octavo.core.errors import StartupError, UnsupportedArchitectureError
-from octavo.loader.config import MODULES_FILE, apply_pooler_config, read_config, read_pooler_config
+from octavo.loader.config import read_config
 from octavo.loader.drafter import DraftModel
 from octavo.loader.files import read_optional_json
 from octavo.loader.hub import gguf_name, needs_download, resolve_gguf, resolve_model
+from octavo.loader.pooling import MODULES_FILE, apply_pooler_config, read_pooler_config
 from octavo.loader.quantized import QuantizedSafetensors, matrix_of
 from octavo.loader.safetensors import SafetensorsWeights, StoredTensor, VocabPadding, check_integrity
 from octavo.loader.views import MappedWeights, StoredWeights

@@ -12,16 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from octavo.core.errors import StartupError
-from octavo.loader.config import (
-    MODULES_FILE,
-    PROCESSOR_FILES,
-    SENTENCE_BERT_FILE,
-    SENTENCE_TRANSFORMERS_FILE,
-    read_config,
-)
+from octavo.loader.config import PROCESSOR_FILES, read_config
 from octavo.loader.files import read_json
 from octavo.loader.hub_names import DEFAULT_TAG, HubName, choose_gguf, find_tag, gguf_models, parse_hub_name
 from octavo.loader.hub_repository import HubRepository, open_repository
+from octavo.loader.pooling import MODULES_FILE, SENTENCE_BERT_FILE, SENTENCE_TRANSFORMERS_FILE
 from octavo.loader.quantized import SIDE_FILES
 from octavo.loader.safetensors import INDEX_FILE, consolidated_names, shard_names
 from octavo.models.draft_heads import is_eagle3

@@ -70,9 +70,11 @@ class MediaFetcher:
         return data
 
     async def download(self, url: str, reserve: Callable[[int], None]) -> bytes:
-        """`reserve` is told of the bytes as they arrive."""
+        """`reserve` is told of the bytes that the current task holds: first a task of its own, then the caller's."""
         try:
-            return await asyncio.wait_for(self._follow(url, reserve), MAX_DOWNLOAD_SECONDS)
+            data = await asyncio.wait_for(asyncio.create_task(self._follow(url, reserve)), MAX_DOWNLOAD_SECONDS)
+            reserve(len(data))
+            return data
         except asyncio.TimeoutError:
             cause = f"it took more than {MAX_DOWNLOAD_SECONDS:g} s"
         except InvalidRequestError:

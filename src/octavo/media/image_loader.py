@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 import threading
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -16,6 +16,7 @@ from PIL import Image
 from octavo.config.settings import EngineSettings
 from octavo.core.cancellation import run_in_thread
 from octavo.core.errors import InvalidRequestError
+from octavo.core.lru import LRUCache
 from octavo.core.media import MediaItem, ProcessedImage
 from octavo.core.platform import usable_cores
 from octavo.media.fetch import MediaFetcher, check_size, is_remote
@@ -25,7 +26,7 @@ from octavo.models.encoder import ImageEncoder, Tile
 MAX_REQUEST_BYTES = 1 << 30  # of one request's tiles
 
 _CACHE_BYTES = 256 << 20
-_MAX_CACHED_IMAGES = 4096
+_MIN_CACHED_BYTES = 64 << 10  # what a tiny image counts as, which limits the number of entries
 _IMAGES_AT_ONCE = 4  # of one request
 # Few threads, since each may hold several copies of a large image. Cached images do not wait for them.
 _DECODER_POOL = ThreadPoolExecutor(min(max(usable_cores() // 2, 2), 8), "octavo-image")
@@ -42,8 +43,7 @@ class ImageLoader:
         self.encoder = encoder
         self.max_images = settings.max_images
         self._fetcher = MediaFetcher(settings.allowed_local_media_path, settings.allowed_media_domains)
-        self._cache: OrderedDict[_Key, ProcessedImage] = OrderedDict()  # least recently used first
-        self._cached_bytes = 0
+        self._cache = LRUCache[ProcessedImage](_CACHE_BYTES)
         self._lock = threading.Lock()
 
     async def load(
@@ -107,16 +107,11 @@ class ImageLoader:
         except InvalidRequestError as error:
             raise InvalidRequestError(f"does not suit this model: {error}") from None
         with self._lock:
-            if self._cache.setdefault(key, image) is image:
-                self._cached_bytes += _size(image)
-            while self._cached_bytes > _CACHE_BYTES or len(self._cache) > _MAX_CACHED_IMAGES:
-                self._cached_bytes -= _size(self._cache.popitem(last=False)[1])
+            self._cache.put(key, image, max(_size(image), _MIN_CACHED_BYTES))
         return image
 
     def _cached(self, key: _Key) -> ProcessedImage | None:
         with self._lock:
-            if key in self._cache:
-                self._cache.move_to_end(key)
             return self._cache.get(key)
 
 

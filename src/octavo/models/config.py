@@ -144,6 +144,7 @@ class ModelConfig:
     quantization: QuantizationConfig | None = None
     pooling: PoolingConfig | None = None  # None if the model generates text
     encoder: Encoder | None = field(default=None, compare=False)  # None if it takes only text, or is served so
+    encoder_settings: str = ""  # all that its output depends on, besides its input and its weights
     text_only_reason: str | None = None  # why a model that was made for images is served without them
 
 

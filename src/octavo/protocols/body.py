@@ -47,7 +47,8 @@ class RequestMemory:
     def reserve(self, size: int, limit: int) -> None:
         task = asyncio.current_task()
         assert task
-        own, total = self._held.get(task, 0), sum(self._held.values())
+        own = self._held.get(task, 0)
+        total = sum(held for holder, held in self._held.items() if not holder.done())  # whose callback may be pending
         if total + size > limit and total > own:
             self._held.pop(task, None)  # now, or all the bodies being read would be rejected together
             raise HttpError(503, f"{self._contents} are using all their memory ({limit} bytes): try again shortly")
