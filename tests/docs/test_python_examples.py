@@ -19,7 +19,8 @@ def python_of(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), flags=re.DOTALL | re.MULTILINE))
 
 
-PAGES = ["README.md", *sorted(str(page.relative_to(ROOT)) for page in ROOT.glob("docs/**/*.md"))]
+RELEASED = "tests/released/samples/manual.md"
+PAGES = ["README.md", RELEASED, *sorted(str(page.relative_to(ROOT)) for page in ROOT.glob("docs/**/*.md"))]
 # The first three have tests of their own. The last needs LangChain and LiteLLM, which the tests do not install.
 SPECIAL_PAGES = {"docs/adapters.md", "docs/images.md", "docs/guides/rag.md", "docs/clients.md"}
 

@@ -10,15 +10,21 @@ from dataclasses import replace
 
 import gguf
 import numpy as np
+from PIL import Image
 
 from octavo.backends.cpu import weight_cache
 from octavo.config.settings import EngineSettings
 from octavo.core.errors import StartupError
 from octavo.distributed.loading import prepare_program
+from octavo.kv.tiers import DiskTier, TierEntry
 from octavo.loader import open_checkpoint
 from octavo.loader.config import read_config
+from octavo.loader.files import read_json
 from octavo.loader.lora import read_adapter
 from octavo.models import build_program, families
+from octavo.models.config_dict import ConfigDict
+from octavo.models.draft_heads import eagle3_program, parse_eagle3
+from octavo.models.layers import embedding_table
 from tests.fuzz import samples
 from tests.fuzz.target import Target, Unsuitable, encoded, saved
 
@@ -67,6 +73,23 @@ def read_model_config(data, folder):
     if len(config.layers) <= 8:
         build_program(config)
         families()[config.family].weights_mapper(config)
+
+
+def read_processor(data, folder):
+    """A model that starts with its processor's config can also resize an image."""
+    with _describing():
+        described = json.loads(data)
+        saved(json.dumps(described["processor"]).encode(), folder / "preprocessor_config.json")
+        content = described["config"]
+    config = _config(content, folder)
+    if not config.encoder:
+        raise StartupError(config.text_only_reason)
+    assert config.encoder.process(Image.new("RGB", (30, 10)))
+
+
+def read_eagle3(data, folder):
+    config = parse_eagle3(ConfigDict(read_json(saved(data, folder / "config.json"))), None)
+    eagle3_program(config, len(config.target_layers) or 3, embedding_table(config), None)
 
 
 def read_safetensors(data, folder):
@@ -144,12 +167,33 @@ def _cache_entries(folder):
     return [path.read_bytes()]
 
 
+def _disk_tier(folder):
+    (tier := DiskTier(folder, 1 << 20, "model")).put([TierEntry(b"key", _ARENA, 0)])
+    return tier, next(tier.folder.glob("*.kv"))
+
+
+def read_kv_entry(data, folder):
+    """Whatever has become of an entry or of the folder's count of bytes, a read never gives other values."""
+    tier, path = _disk_tier(folder)
+    for each in (path, tier.folder / "usage"):
+        saved(data, each)
+    found = tier.get(b"key", len(_ARENA))
+    tier.put([TierEntry(b"key", _ARENA, 0)])
+    assert np.array_equal(tier.get(b"key", len(_ARENA)), _ARENA)
+    if found is None:
+        raise Unsuitable
+    assert np.array_equal(found, _ARENA)
+
+
 TARGETS = {
     "config.json": Target(read_model_config, encoded(*samples.CONFIGS)),
+    "processor": Target(read_processor, encoded(*samples.IMAGE_MODELS)),
+    "eagle3": Target(read_eagle3, encoded(*samples.EAGLE3)),
     "safetensors": Target(read_safetensors, lambda folder: [_header(samples.TENSORS)]),
     "quantized": Target(read_quantized, encoded(*samples.QUANTIZED)),
     "lora": Target(read_lora, encoded(samples.ADAPTER)),
     "gguf": Target(read_gguf, _gguf_headers),
     "gguf-content": Target(read_gguf_content, encoded(*samples.GGUFS)),
     "weight-cache": Target(read_cache_entry, _cache_entries),
+    "kv-cache": Target(read_kv_entry, lambda folder: [_disk_tier(folder)[1].read_bytes()]),
 }

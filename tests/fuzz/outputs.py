@@ -5,14 +5,14 @@ import random
 
 from octavo.text.detokenizer import StopStringMatcher
 from octavo.text.output_parser import OutputParser
-from octavo.text.reasoning_parsers import MISTRAL_THINK, THINK, ReasoningEndDetector
+from octavo.text.reasoning_parsers import GEMMA_THOUGHT, HARMONY_ANALYSIS, MISTRAL_THINK, THINK, ReasoningEndDetector
 from octavo.text.tool_calls import MAX_BUFFERED_ARGUMENTS
-from octavo.text.tool_parsers import TOOL_PARSERS
+from octavo.text.tool_parsers import GEMMA, HARMONY, TOOL_PARSERS
 from tests.fuzz.target import Target, encoded
 
-_PARSERS = [None, *TOOL_PARSERS]
 _SCHEMAS = {"ring": {}, "tag": {"properties": {"s": {"type": "string"}, "n": {"type": "integer"}}}}
 _CALL = '{"name": "tag", "arguments": {"s": "a}\\"é", "n": [1, {"b": null}]}}'
+_NEXT = "<|end|><|start|>assistant"
 
 
 def _pieces(text):
@@ -43,19 +43,35 @@ def _check_reasoning_end(text, reasoning, inside, content):
     assert before + after == text and after.lstrip() == content.lstrip()
 
 
+def _check_parse(text, tool_parser, reasoning, inside=False):
+    thought, content, calls = whole = _parsed([text], tool_parser, reasoning, inside)
+    assert _parsed(_pieces(text), tool_parser, reasoning, inside) == whole
+    json.dumps(whole, ensure_ascii=False).encode()  # it can be sent
+    for _, arguments in calls:
+        assert len(arguments) > MAX_BUFFERED_ARGUMENTS or isinstance(json.loads(arguments), dict)
+    return thought, content
+
+
 def parse_output(data, folder):
     text = data.decode(errors="replace")
     reasoning, inside = MISTRAL_THINK if "THINK]" in text else THINK, len(text) % 5 == 0 and "</think>" in text
-    for tool_parser in _PARSERS:
-        thought, content, calls = whole = _parsed([text], tool_parser, reasoning, inside)
-        assert _parsed(_pieces(text), tool_parser, reasoning, inside) == whole
-        json.dumps(whole, ensure_ascii=False).encode()  # it can be sent
-        for _, arguments in calls:
-            assert len(arguments) > MAX_BUFFERED_ARGUMENTS or isinstance(json.loads(arguments), dict)
-        if tool_parser is None:
-            _check_reasoning_end(text, reasoning, inside, content)
-        if tool_parser is None and not inside and reasoning.start_token not in text:
-            assert (thought, content) == ("", text)
+    for tool_parser in TOOL_PARSERS:
+        _check_parse(text, tool_parser, reasoning, inside)
+    thought, content = _check_parse(text, None, reasoning, inside)
+    _check_reasoning_end(text, reasoning, inside, content)
+    if not inside and reasoning.start_token not in text:
+        assert (thought, content) == ("", text)
+
+
+def parse_harmony(data, folder):
+    for parser in (HARMONY, HARMONY_ANALYSIS.answer_parser):
+        _check_parse(data.decode(errors="replace"), parser, HARMONY_ANALYSIS)
+
+
+def parse_gemma(data, folder):
+    text = data.decode(errors="replace")
+    _check_parse(text, GEMMA, GEMMA_THOUGHT)
+    _check_reasoning_end(text, GEMMA_THOUGHT, False, _check_parse(text, None, GEMMA_THOUGHT)[1])
 
 
 def find_stops(data, folder):
@@ -83,6 +99,25 @@ TARGETS = {
             f'[THINK]Hm.[/THINK][TOOL_CALLS] [{_CALL}][TOOL_CALLS]tag[CALL_ID]abcdefghi[ARGS]{{"n": 1}}',
             "<|python_start|>[ring(), tag(s='it)', n=-1, b={'c': (true, None, 1.5)})]<|python_end|>",
             "<tool_call>\n<function=tag>\n<parameter=s>\na\n</parameter>\n<parameter=n>\n7\n</parameter>\n</function>",
+            "<tool_call>tag\n<arg_key>s</arg_key>\n<arg_value>a</arg_value>\n</tool_call>",
+            '<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>tag<｜tool▁sep｜>{"n": 1}<｜tool▁call▁end｜>',
+            "<function_calls>ring()\ntag(n=1)</function_calls> <|tool_call_start|>[tag(s='a')]<|tool_call_end|>",
+        ),
+    ),
+    "harmony": Target(
+        parse_harmony,
+        encoded(
+            f"<|channel|>analysis<|message|>Hm, é.{_NEXT}<|channel|>final<|message|>It is <| 7.",
+            f"<|channel|>commentary<|message|>Wait.{_NEXT}<|channel|>commentary to=functions.tag <|constrain|>json"
+            f'<|message|>{{"s": "a}}", "n": [1]}}{_NEXT}<|channel|>analysis<|message|>So.',
+            f" to=functions.ring<|channel|>commentary<|message|>{{}}{_NEXT} to=python<|channel|>analysis<|message|>1",
+        ),
+    ),
+    "gemma4": Target(
+        parse_gemma,
+        encoded(
+            '<|channel>thought\nHm.<channel|>Sure. <|tool_call>call:tag{s:<|"|>a},"é<|"|>,n:-1.5e3}<tool_call|> Done',
+            '<|tool_call>call:ring{}<tool_call|><|tool_call>call:tag{<|"|>k<|"|>:[true, {"b": null}, "c"],}',
         ),
     ),
     "stops": Target(

@@ -32,6 +32,7 @@ CONFIGS = [
     },
     {"model_type": "gpt2", "vocab_size": 4, "n_embd": 32, "n_head": 1, "n_layer": 1, "n_positions": 64},
     LLAMA | {"model_type": "bert", "architectures": ["BertForSequenceClassification"], "id2label": {"0": "score"}},
+    LLAMA | {"model_type": "modernbert", "architectures": ["ModernBertForTokenClassification"], "local_attention": 8},
 ]
 
 _HYBRID = LLAMA | {"num_hidden_layers": 2, "num_key_value_heads": 1, "head_dim": 32}
@@ -155,4 +156,44 @@ _SENTENCEPIECE = {"tokenizer.ggml.model": "llama", "tokenizer.ggml.scores": [0.0
 GGUFS = [
     {"metadata": _GGUF_METADATA | _BYTE_LEVEL, "tensors": {"rope_freqs.weight": ["F32", [16]]} | _GGUF_TENSORS},
     {"metadata": _GGUF_METADATA | _SENTENCEPIECE | {"llama.rope.scaling.factor": 2.0}, "tensors": _GGUF_TENSORS},
+]
+
+_TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1, "patch_size": 4}
+_PIXELS = {"resample": 3, "rescale_factor": 0.004, "image_mean": [0.5, 0.5, 0.5], "image_std": [0.5, 0.4, 0.3]}
+
+
+def _takes_images(model_type, config, tower, processor):
+    config = {"model_type": model_type, "text_config": _HYBRID, "image_token_id": 3} | config
+    return {"config": config | {"vision_config": _TOWER | tower}, "processor": _PIXELS | processor}
+
+
+IMAGE_MODELS = [
+    _takes_images(
+        "idefics3",
+        {"scale_factor": 2},
+        {"image_size": 16},
+        {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}, "do_resize": True},
+    ),
+    _takes_images(
+        "qwen3_vl",
+        {"text_config": _HYBRID | {"rope_parameters": {"mrope_section": [8, 4, 4]}}},
+        {"depth": 1, "num_heads": 1, "out_hidden_size": 32, "deepstack_visual_indexes": [0], "spatial_merge_size": 2},
+        {"size": {"shortest_edge": 64, "longest_edge": 1024}, "max_pixels": 512},
+    ),
+    _takes_images(
+        "gemma3",
+        {"image_token_index": 3, "mm_tokens_per_image": 4},
+        {"image_size": 16},
+        {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 4, "pan_and_scan_max_num_crops": 2},
+    ),
+    _takes_images(
+        "gemma4",
+        {},
+        {"num_key_value_heads": 1, "head_dim": 16, "pooling_kernel_size": 3, "position_embedding_size": 1024},
+        {"max_soft_tokens": 70},
+    ),
+]
+EAGLE3 = [
+    LLAMA | {"draft_vocab_size": 2, "target_hidden_size": 32, "eagle_aux_hidden_state_layer_ids": [0, 1, 2]},
+    {"speculators_model_type": "eagle3", "transformer_layer_config": LLAMA, "fc_norm": True, "norm_before_fc": True},
 ]

@@ -1,3 +1,3 @@
-from tests.fuzz import model_files, outputs, user_files
+from tests.fuzz import model_files, outputs, uploads, user_files
 
-TARGETS = outputs.TARGETS | model_files.TARGETS | user_files.TARGETS
+TARGETS = outputs.TARGETS | model_files.TARGETS | user_files.TARGETS | uploads.TARGETS

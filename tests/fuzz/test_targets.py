@@ -51,6 +51,10 @@ def test_a_config_with_any_one_key_damaged_is_read_or_refused(config, tmp_path):
         ("tenants", 'tenants: "\\U99999999"'),
         *(("config", f"model: m\nhf-overrides: {{a: {value}}}") for value in ["!!bool x", "!!timestamp x", "!!int ''"]),
         ("lora", json.dumps(samples.ADAPTER | {"config": {"alpha_pattern": {"a{99999999999}": 2}}})),
+        *(
+            ("processor", json.dumps(samples.IMAGE_MODELS[2] | {"processor": {"image_mean": [0, 0, value]}}))
+            for value in (10**400, None)
+        ),
     ],
     ids=lambda value: value[:40],
 )

@@ -72,9 +72,9 @@ def test_mpnet_gives_the_embeddings_of_sentence_transformers():
     np.testing.assert_allclose(vectors(LLM(name, **EXACT), texts), expected, atol=1e-5)
 
 
-def test_modernbert_gives_the_hidden_states_of_transformers():
+def test_modernbert_gives_the_hidden_states_of_transformers_by_default():
     name = "answerdotai/ModernBERT-base"
-    llm = LLM(name, pooler_config={"task": "token_embed", "use_activation": False}, **EXACT)
+    llm = LLM(name, pooler_config={"task": "token_embed", "use_activation": False}, device="cpu")
     [result] = llm.encode(" ".join(WORDS[:120]))
     with torch.no_grad():
         expected = transformers.AutoModel.from_pretrained(name)(torch.tensor([result.prompt_token_ids]))[0][0]

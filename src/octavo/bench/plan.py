@@ -21,7 +21,7 @@ from octavo.core.errors import StartupError, raise_startup_errors
 from octavo.core.executor import Capacity, peak_blocks
 from octavo.distributed.composite import reserved_memory
 from octavo.distributed.devices import choose_device
-from octavo.distributed.loading import pipeline_problems, quantization_on_load
+from octavo.distributed.loading import pipeline_problems, quantization_on_load, with_precision
 from octavo.distributed.placement import apply_cpu_env, threads_per_rank_from_env
 from octavo.engine.memory_budget import capacity_within
 from octavo.kv.manager import first_block_in_window
@@ -193,13 +193,12 @@ def describe_memory(spec: ModelSpec, settings: EngineSettings, hardware: Hardwar
 
 def plan_memory(spec: ModelSpec, settings: EngineSettings, hardware: Hardware) -> MemoryPlan:
     """Plan one replica or, if it has several ranks, the largest."""
-    if not quantization_on_load(settings, spec.config):
-        if settings.quantization and not spec.config.quantization:
-            raise StartupError(
-                f"--quantization {settings.quantization} names a checkpoint's format, but {settings.model} is not "
-                "quantized: plan the quantized checkpoint, or pass int8 or int4"
-            )
-        settings = replace(settings, quantization=None)
+    if settings.quantization and not (quantization_on_load(settings, spec.config) or spec.config.quantization):
+        raise StartupError(
+            f"--quantization {settings.quantization} names a checkpoint's format, but {settings.model} is not "
+            "quantized: plan the quantized checkpoint, or pass int8 or int4"
+        )
+    settings = with_precision(settings, spec.config)
     if hardware.gpu and settings.device == "cpu":
         raise StartupError("--gpu and --device cpu select different devices: remove one")
     whole = Checkpoint(settings.model, Path(), spec.config, {}, spec.weights, None)

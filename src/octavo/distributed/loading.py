@@ -112,7 +112,14 @@ def prepare_program(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[P
     raise_startup_errors(find_incompatibilities(program, checkpoint, settings))
     if checkpoint.drafter and checkpoint.drafter.is_head:
         program = with_aux_hidden_states(program, checkpoint.drafter.target_layers)
-    return program, replace(settings, quantization=quantization_on_load(settings, checkpoint.config))
+    return program, with_precision(settings, checkpoint.config)
+
+
+def with_precision(settings: EngineSettings, config: ModelConfig) -> EngineSettings:
+    """The settings, with the --dtype and --quantization that a backend applies to this model."""
+    if config.needs_float32 and settings.dtype == "auto" and not (settings.quantization or config.quantization):
+        return replace(settings, dtype="float32")
+    return replace(settings, quantization=quantization_on_load(settings, config))
 
 
 def quantization_on_load(settings: EngineSettings, config: ModelConfig) -> Quantization | None:

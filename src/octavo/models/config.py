@@ -147,6 +147,11 @@ class ModelConfig:
     encoder_settings: str = ""  # all that its output depends on, besides its input and its weights
     text_only_reason: str | None = None  # why a model that was made for images is served without them
 
+    @property
+    def needs_float32(self) -> bool:
+        """Whether a lower precision gives wrong results, so that `--dtype auto` must not choose one."""
+        return False
+
 
 def upper_layers_slide(hf: ConfigDict, layer: int) -> bool:
     return hf.get_bool("use_sliding_window") and layer >= hf.get_int("max_window_layers", 28, minimum=0)

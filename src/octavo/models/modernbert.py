@@ -26,6 +26,11 @@ class ModernBertConfig(ModelConfig):
     norm_bias: bool
     classifier_bias: bool
 
+    @property
+    def needs_float32(self) -> bool:
+        """The model turns some full stops into attention sinks, and rounding can change which. Pooling hides that."""
+        return bool(self.pooling and self.pooling.type == "all")
+
 
 def _is_sliding(hf: ConfigDict, layer: int) -> bool:
     return bool(layer % hf.get_int("global_attn_every_n_layers", 3))

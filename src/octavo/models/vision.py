@@ -62,9 +62,9 @@ class ImageProcessor:
         given = processor.content if processor.get_bool("do_normalize", True) else {"image_mean": 0, "image_std": 1}
         try:
             means, stds = (np.full(3, given.get(*key), float) for key in (("image_mean", mean), ("image_std", std)))
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, OverflowError):
             means = stds = np.zeros(3)
-        if not (stds > 0).all():
+        if not (np.isfinite([means, stds]).all() and (stds > 0).all()):
             raise StartupError("image_mean and image_std must each be three numbers, and image_std positive")
         self._scale, self._offset = (factor / stds).astype(np.float32), (-means / stds).astype(np.float32)
 
