@@ -41,7 +41,7 @@ _GEMMA4 = GEMMA4 | _tower(16, use_clipped_linears=True, pooling_kernel_size=1 if
 _GEMMA4 |= {"use_bidirectional_attention": "vision", "preprocessor_config": {"max_soft_tokens": 70}}
 _FRAMES, _WIDTH, _HEADS = (8, 32, 2) if REHEARSAL else (3000, 1280, 20)
 _WHISPER = shapes.BERT | CUT | {"model_type": "whisper", "d_model": _WIDTH, "num_mel_bins": 128}
-_WHISPER |= {"max_source_positions": _FRAMES // 2, "max_target_positions": 448}
+_WHISPER |= {"max_source_positions": _FRAMES // 2, "max_target_positions": 8 if REHEARSAL else 448}
 _WHISPER |= {"num_attention_heads": _HEADS, "num_key_value_heads": _HEADS}
 for _stack in ("encoder", "decoder"):
     _WHISPER |= {f"{_stack}_layers": 2, f"{_stack}_attention_heads": _HEADS, f"{_stack}_ffn_dim": 4 * _WIDTH}

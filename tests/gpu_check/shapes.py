@@ -206,7 +206,7 @@ def serving(shape, quant_format=None, alike=False, speculation=False, **settings
     checkpoint = checkpoint_of(shape, quant_format, alike, **settings)
     if REHEARSAL:
         program = build_program(checkpoint.config)
-        settings |= {"max_model_len": 8 + program.encoder_length, "max_num_batched_tokens": 8 + program.min_chunk}
+        settings |= {"max_model_len": 8, "max_num_batched_tokens": 8 + program.min_chunk}
         settings |= {"max_num_seqs": 4, "num_gpu_blocks_override": 32}
     if checkpoint.drafter:
         settings["speculative_config"] = settings["speculative_config"] | {"model": checkpoint.drafter.name}
