@@ -64,6 +64,12 @@ def test_a_playlist_does_not_open_the_file_that_it_names(tmp_path, monkeypatch):
             decoded(playlist.encode())
 
 
+def test_tags_that_are_not_utf8_are_ignored():
+    data = encoded(TONE, *FORMATS["wav"])
+    assert b"Lavf" in data  # the name of the program that wrote it
+    assert np.array_equal(decoded(data.replace(b"Lavf", b"\xe9\xff\xfe\xe8")), decoded(data))
+
+
 def test_bad_files_are_refused_with_the_cause():
     for data, cause in (
         (b"", "not in a supported format"),

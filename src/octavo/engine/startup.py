@@ -40,6 +40,7 @@ from octavo.loader.hub import gguf_name, resolve_adapter
 from octavo.loader.lora import read_adapter
 from octavo.loader.pooling import read_pooler_config
 from octavo.loader.speculation import is_downloaded
+from octavo.media.audio import require_pyav
 from octavo.models import build_program
 from octavo.models.config import ModelConfig
 from octavo.models.encoder import ImageEncoder
@@ -104,6 +105,8 @@ def load_model(settings: EngineSettings, checkpoint: Checkpoint | None = None) -
     template = load_chat_template(settings.chat_template) if settings.chat_template else None
     folder = tokenizer_folder(checkpoint, settings)
     find_tokenizer_file(folder)  # to fail before the weights are loaded
+    if isinstance(checkpoint.config, WhisperConfig):
+        require_pyav()
     defaults = load_defaults(checkpoint, settings)
 
     with ThreadPoolExecutor(1, "octavo-tokenizer") as pool:

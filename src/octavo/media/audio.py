@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import cache
 from importlib.util import find_spec
 from itertools import groupby
-from typing import IO, TYPE_CHECKING, NoReturn
+from typing import IO, TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -55,8 +55,10 @@ def _open(file: IO[bytes]) -> "InputContainer":
         raise _invalid(f"refers to another file: send the audio itself, as {_FORMATS}")
 
     options = {"format_whitelist": _DEMUXERS, "protocol_whitelist": "none", "codec_whitelist": _audio_decoders()}
+    # Before version 19, which has no such argument, PyAV fails on tags that are not UTF-8.
+    tags: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
     try:
-        return av.open(file, "r", options=options, io_open=refuse, metadata_errors="ignore")
+        return av.open(file, "r", options=options, io_open=refuse, **tags)
     except (av.FFmpegError, OSError):  # a damaged header can make FFmpeg seek to an impossible offset
         raise _invalid(f"is not in a supported format, or its header is damaged: send {_FORMATS}") from None
 
