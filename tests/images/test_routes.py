@@ -196,6 +196,13 @@ def test_a_repeated_image_is_found_again_only_within_its_tenant(tiny_vlm, tmp_pa
     assert seen == [(1, False), (1, True), (2, False)]
 
 
+def test_nothing_is_fetched_for_a_tenant_that_is_over_its_limit(tiny_vlm, tmp_path, site):
+    tenants = tenants_file(tmp_path, ash={"requests_per_minute": 1})
+    with serving(tiny_vlm, engine=ENGINE, served_model_name=("tiny",), tenants=tenants) as running:
+        assert running.post(chat(FERN), headers=key("ash")).status_code == 200
+        assert running.post(chat(site.url), headers=key("ash")).status_code == 429 and not site.paths
+
+
 @pytest.mark.parametrize("changes", [False, True])
 def test_a_stream_goes_on_elsewhere_unless_its_image_has_changed(tiny_vlm, server, site, changes):
     body = chat(site.url, max_tokens=40, ignore_eos=True, stream_options={"include_usage": True})

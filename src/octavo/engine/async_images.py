@@ -42,13 +42,17 @@ class AsyncImages:
             raise self._loaded  # from here, so that it is reported like any other fault of the input
         return self._loaded
 
-    async def supply(self, process: Callable[[], Awaitable[_Result]]) -> _Result:
-        """`process` passes `get` to the processor."""
+    async def supply(
+        self, process: Callable[[], Awaitable[_Result]], check: Callable[[], Awaitable[None]] | None = None
+    ) -> _Result:
+        """`process` passes `get` to the processor. `check` may refuse a request before its images are loaded."""
         try:
             return await process()
         except _NotLoaded as missing:
             sources = missing.sources
         assert self._loader
+        if check:
+            await check()
         try:
             with self._while_loading():
                 self._loaded = await self._loader.load(sources, self._namespace, self._reserve)

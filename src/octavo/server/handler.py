@@ -61,6 +61,7 @@ MAX_HELD_IMAGE_BYTES = 2 << 30  # by the downloads and the tiles of all requests
 _MAX_WRITE_BYTES = 256 << 10  # after about so many bytes, other requests get a turn on the event loop
 _MAX_UNREPORTED_TOKENS = 64  # of a single choice, between two reports to the admission controller
 _REPORT_INTERVAL = 0.25  # seconds; the record of usage is only as recent as the last report
+_LEAST_COST = RequestCost(prompt_tokens=1, longest_prompt=1, choices=1, max_tokens=1, open_ended=False)
 _IMAGE_MEMORY = RequestMemory("images")
 
 
@@ -235,7 +236,8 @@ class InferenceHandler:
     async def _prepare(self, processor: InputProcessor) -> Prepared:
         work = partial(self._parse_and_process, processor)
         size = self._call.body_size + len(self._history)
-        return await self._images.supply(lambda: run_input_work(self._ctx, work, size, self._protocol, self._endpoint))
+        process = partial(run_input_work, self._ctx, work, size, self._protocol, self._endpoint)
+        return await self._images.supply(process, partial(self._admission.check_rate_limit, self._ctx, _LEAST_COST))
 
     def _parse_and_process(self, processor: InputProcessor) -> Prepared:
         """May run on any thread."""
