@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import cache
 from importlib.util import find_spec
 from itertools import groupby
-from typing import IO, TYPE_CHECKING, Any, NoReturn
+from typing import IO, TYPE_CHECKING, Any, NoReturn, cast
 
 import numpy as np
 
@@ -58,7 +58,7 @@ def _open(file: IO[bytes]) -> "InputContainer":
     # Before version 19, which has no such argument, PyAV fails on tags that are not UTF-8.
     tags: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
     try:
-        return av.open(file, "r", options=options, io_open=refuse, **tags)
+        return cast("InputContainer", av.open(file, "r", options=options, io_open=refuse, **tags))
     except (av.FFmpegError, OSError):  # a damaged header can make FFmpeg seek to an impossible offset
         raise _invalid(f"is not in a supported format, or its header is damaged: send {_FORMATS}") from None
 
