@@ -74,6 +74,7 @@ class Server:
     port: int
     pid: int
     launched: float
+    log: Path
 
     async def complete(self, prompt: Sequence[int], tokens: int, reply: Reply | None = None, **options: Any) -> Reply:
         """Exactly `tokens` tokens, greedy unless `options` say otherwise."""
@@ -112,9 +113,9 @@ def serve(model: str, flags: Iterable[str], module: str = "octavo") -> AbstractA
 
 
 @asynccontextmanager
-async def launch(words: Iterable[str], module: str = "octavo") -> AsyncIterator[Server]:
-    """`octavo serve` or `octavo gateway`, on a free port."""
-    with socket.create_server(("127.0.0.1", 0)) as placeholder:
+async def launch(words: Iterable[str], module: str = "octavo", port: int = 0) -> AsyncIterator[Server]:
+    """`octavo serve` or `octavo gateway`, by default on a free port."""
+    with socket.create_server(("127.0.0.1", port)) as placeholder:
         port = placeholder.getsockname()[1]
     command = [sys.executable, "-m", module, *words]
     unlimited = {"connector": aiohttp.TCPConnector(limit=0), "timeout": aiohttp.ClientTimeout()}
@@ -123,10 +124,10 @@ async def launch(words: Iterable[str], module: str = "octavo") -> AsyncIterator[
             launched = time.perf_counter()
             process = subprocess.Popen([*command, "--host", "127.0.0.1", "--port", str(port)], stdout=log, stderr=log)
             try:
-                server = Server(http, port, process.pid, launched)
+                server = Server(http, port, process.pid, launched, Path(log.name))
                 while not await server.is_ready():
                     if process.poll() is not None:
-                        sys.exit(f"the server did not start:\n{Path(log.name).read_text()}")
+                        sys.exit(f"the server did not start:\n{server.log.read_text()}")
                     await asyncio.sleep(0.02)
                 yield server
             finally:

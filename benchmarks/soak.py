@@ -1,15 +1,17 @@
-"""A soak test: mixed and misbehaving clients on a server with too few KV blocks.
+"""A soak test: mixed and misbehaving clients on a gateway and two replicas, each of five models in too little memory.
 
-It fails unless every output matches what the same request got alone, memory is flat after warm-up, and every gauge
-returns to zero.
+One replica is killed again and again. The test fails unless every answer matches what the same request got alone, the
+record of usage adds up, memory is flat after warm-up, and every gauge returns to zero.
 
-    python -m benchmarks.soak --minutes 30 [--gateway]
+    python -m benchmarks.soak --minutes 30
 """
 
 import argparse
 import asyncio
 import json
+import os
 import random
+import signal
 import statistics
 import sys
 import tempfile
@@ -23,20 +25,18 @@ import aiohttp
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.harness import Server, launch, make_parser, positive, print_table, serve
-from benchmarks.soak_requests import Ask, BrokenAnswerError, make_asks, spoil
+from benchmarks.harness import Server, cpu_seconds, launch, positive, print_table
+from benchmarks.soak_models import memory_budget, write_models
+from benchmarks.soak_requests import Ask, BrokenAnswerError, make_asks
 
-TENANTS = [
-    {"name": "light", "keys": ["light"]},
-    {"name": "heavy", "keys": ["heavy"], "weight": 3, "tokens_per_minute": 100_000_000},
-    {"name": "narrow", "keys": ["narrow"], "max_concurrent": 1},
-    {"name": "watcher", "keys": ["watcher"], "role": "admin"},
-]
-FEW_BLOCKS = ["--max-model-len", "320", "--num-gpu-blocks-override", "24"]
+ADMIN = "the-admin-key"
+QUOTA_PER_MINUTE = 1000  # of the run
+MODEL_WEIGHTS = {"chat": 4, "vision": 3, "embedder": 2, "reranker": 2, "whisper": 1}  # how often each ask is drawn
 GAUGES = {
     "vllm:num_requests_running",
     "vllm:num_requests_waiting",
     "vllm:kv_cache_usage_perc",
+    "octavo_model_requests_waiting",
     "octavo_requests_in_flight",
     "octavo_queued_tokens",
     "octavo_pool_requests_running",
@@ -44,71 +44,138 @@ GAUGES = {
     "octavo_replica_requests_in_flight",
     "octavo_replica_outstanding_tokens",
 }
+EVENTS = {  # A run in which one of these never happens has proved too little.
+    "preemptions": "vllm:num_preemptions_total",
+    "accepted draft tokens": "vllm:spec_decode_num_accepted_tokens_total",
+    "tokens restored from disk": "vllm:external_prefix_cache_hits_total",
+    "models swapped out": "octavo_model_unloads_total",
+    "failovers": "octavo_failovers_total",
+}
+PERIOD = 10  # seconds; the clients work and rest together, so that memory runs short even at a low mean load
 WARM_UP_SHARE = 1 / 3
 MAX_GROWTH_MB = 16
 TIMEOUT = 600  # seconds; a response that takes longer counts as lost
 
+Usage = Counter[tuple[str, str, str]]  # by tenant, model and column
+
+
+def make_tenants(minutes: float) -> list[dict[str, Any]]:
+    """Only `impatient` cancels, so the usage of the others is known exactly."""
+    limits: dict[str, dict[str, int]] = {
+        "light": {},
+        "heavy": {"weight": 3, "tokens_per_minute": 100_000_000, "tokens_per_month": 10_000_000_000},
+        "narrow": {"max_concurrent": 1},
+        "capped": {"tokens_per_day": int(QUOTA_PER_MINUTE * minutes) + 1},
+        "impatient": {},
+        "alone": {},
+    }
+    return [{"name": name, "keys": [name], **limit} for name, limit in limits.items()]
+
 
 def key(tenant: str) -> dict[str, str]:
-    return {"Authorization": f"Bearer {tenant}", "Content-Type": "application/json"}
+    return {"Authorization": f"Bearer {tenant}"}
 
 
 class Soak:
-    def __init__(self, front: Server, asks: list[Ask]) -> None:
-        self.front, self.asks = front, asks
+    """The clients, and what they know."""
+
+    def __init__(self, gateway: Server, asks: list[Ask]) -> None:
+        self.gateway, self.asks = gateway, asks
         self.expected: dict[Ask, str] = {}
+        self.costs: dict[Ask, Counter[str]] = {}
+        self.answered: Usage = Counter()
+        self.unfinished: Usage = Counter()  # the most that responses which were cut short can have cost
         self.counts: Counter[str] = Counter()
         self.faults: list[str] = []
+        self._first_day = time.strftime("%F", time.gmtime())
 
     async def learn_answers(self) -> None:
-        for ask in self.asks:
-            async with self._post(ask, "light", stream=False) as response:
+        for ask in sorted(self.asks, key=lambda ask: ask.model):
+            before = await self.recorded_usage()
+            async with self._post(ask, "alone", stream=False) as response:
                 if not response.ok:
-                    sys.exit(f"{ask.route(False)} failed on an idle server: {await response.text()}")
-                self.expected[ask] = ask.text(await response.read(), stream=False)
+                    sys.exit(f"{ask} failed on an idle server: {await response.text()}")
+                self.expected[ask] = ask.answer(await response.read(), stream=False).text
+            await raised_gauges(self.gateway)  # its usage is complete when it is no longer in flight
+            added = await self.recorded_usage() - before
+            self.costs[ask] = Counter({column: count for (_, _, column), count in added.items()})
+            self.answered += self._cost(ask, "alone")
 
-    async def client(self, seed: int, until: float) -> None:
-        draw = random.Random(seed)
-        while time.monotonic() < until:
+    async def recorded_usage(self) -> Usage:
+        days = {"start": self._first_day, "end": time.strftime("%F", time.gmtime()), "group_by": "tenant,model"}
+        async with self.gateway.http.get("/admin/usage", params=days, headers=key(ADMIN)) as response:
+            rows = (await response.json())["data"]
+        columns = ("requests", "prompt_tokens", "completion_tokens")
+        return Counter({(row["tenant"], row["model"], column): row[column] for row in rows for column in columns})
+
+    async def usage_faults(self) -> list[str]:
+        recorded = await self.recorded_usage()
+        return [
+            f"the record has {recorded[row]} for {row}, but answers had {self.answered[row]}"
+            f" and unfinished ones at most {self.unfinished[row]}"
+            for row in recorded | self.answered
+            if not 0 <= recorded[row] - self.answered[row] <= self.unfinished[row]
+        ]
+
+    async def client(self, seed: int, began: float, seconds: float, busy: float) -> None:
+        draw, weights = random.Random(seed), [MODEL_WEIGHTS[ask.model] for ask in self.asks]
+        while (elapsed := time.monotonic() - began) < seconds:
+            if elapsed % PERIOD > busy * PERIOD:
+                await asyncio.sleep(PERIOD - elapsed % PERIOD)
+                continue
             act = draw.choices([self._read, self._read_slowly, self._cancel, self._misuse], [5, 1, 2, 2])[0]
-            ask = draw.choice(self.asks)
+            ask = draw.choices(self.asks, weights)[0]
+            # A transcript has no `max_tokens`, so it could overdraw the quota.
+            tenant = draw.choice(["light", "heavy", "heavy", "narrow", "light" if ask.model == "whisper" else "capped"])
             try:
-                self.counts[await act(ask, draw.choice(["light", "heavy", "heavy", "narrow"]), draw)] += 1
+                self.counts[await act(ask, tenant, draw)] += 1
             except (BrokenAnswerError, aiohttp.ClientError, asyncio.TimeoutError) as error:
-                self.faults.append(f"{ask.protocol}, {act.__name__.strip('_')}: {error!r}")
-                print(self.faults[-1], file=sys.stderr, flush=True)
+                self.faults.append(f"{ask.model}, {ask.protocol}, {act.__name__.strip('_')}: {error!r:.1000}")
+                print(time.strftime("%X"), self.faults[-1], file=sys.stderr, flush=True)
                 await asyncio.sleep(0.5)
+
+    def _cost(self, ask: Ask, tenant: str) -> Usage:
+        return Counter({(tenant, ask.model, column): count for column, count in self.costs[ask].items()})
 
     def _post(
         self, ask: Ask, tenant: str, stream: bool, seconds: float = TIMEOUT, **options: Any
     ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
-        usual = {"data": ask.body(stream), "headers": key(tenant), "timeout": aiohttp.ClientTimeout(seconds)}
-        return self.front.http.post(ask.route(stream), **usual | options)
+        headers = key(tenant) | {"Content-Type": ask.content_type}
+        usual = {"data": ask.body(stream), "headers": headers, "timeout": aiohttp.ClientTimeout(seconds)}
+        return self.gateway.http.post(ask.route(stream), **usual | options)
 
     async def _read(self, ask: Ask, tenant: str, draw: random.Random, pause: float = 0) -> str:
-        stream, content = bool(pause) or draw.random() < 0.6, b""
+        stream, content, kills = ask.can_stream and (bool(pause) or draw.random() < 0.6), b"", self.counts["kills"]
         async with self._post(ask, tenant, stream, read_bufsize=256 if pause else 65536) as response:
             async for part in response.content.iter_chunked(512 if pause else 65536):
                 content += part
                 await asyncio.sleep(pause)
-        if response.status == 429 and tenant == "narrow":
-            return "over budget"
+        if response.status == 429 and tenant in ("narrow", "capped"):
+            return "over a quota" if tenant == "capped" else "over a rate limit"
         if response.status != 200:
             raise BrokenAnswerError(f"status {response.status}: {content!r}")
-        if (text := ask.text(content, stream)) != self.expected[ask]:
-            raise BrokenAnswerError(f"{text!r} in place of {self.expected[ask]!r}")
-        return "right, read slowly" if pause else f"right, {ask.protocol}"
+        if ask.model == "whisper" and b'data: {"error"' in content and self.counts["kills"] > kills:
+            self.unfinished += self._cost(ask, tenant)  # a transcript's stream cannot be resumed
+            return "transcripts that a kill ended with an error"
+        self.answered += self._cost(ask, tenant)
+        text, usage = ask.answer(content, stream)
+        if text != self.expected[ask]:
+            raise BrokenAnswerError(f"{text!r:.400} in place of {self.expected[ask]!r:.400}")
+        if any(count != self.costs[ask][column] for column, count in usage.items()):
+            raise BrokenAnswerError(f"the usage {usage} in place of {self.costs[ask]}")
+        return f"right, {ask.model}"
 
     async def _read_slowly(self, ask: Ask, tenant: str, draw: random.Random) -> str:
-        return await self._read(ask, tenant, draw, pause=draw.uniform(0.01, 0.2))
+        return await self._read(ask, tenant, draw, pause=draw.uniform(0.01, 0.1))
 
     async def _cancel(self, ask: Ask, tenant: str, draw: random.Random) -> str:
         """At a random time, which may find it queued, in prefill or decoding; or else after some of its chunks."""
-        stream = draw.random() < 0.7
+        stream = ask.can_stream and draw.random() < 0.7
         by_chunks = stream and draw.random() < 0.5
         seconds, chunks = (TIMEOUT, draw.randint(1, 6)) if by_chunks else (10 ** draw.uniform(-3, 0.5), -1)
+        self.unfinished += self._cost(ask, "impatient")
         with suppress(*() if by_chunks else (asyncio.TimeoutError,)):
-            async with self._post(ask, tenant, stream, seconds=seconds) as response:
+            async with self._post(ask, "impatient", stream, seconds=seconds) as response:
                 while chunks and await response.content.readany():
                     chunks -= 1
                 if response.content.is_eof():
@@ -117,9 +184,9 @@ class Soak:
         return "cancelled"
 
     async def _misuse(self, ask: Ask, tenant: str, draw: random.Random) -> str:
-        stream = draw.random() < 0.5
+        stream = ask.can_stream and draw.random() < 0.5
         stranger = draw.random() < 0.15
-        body = ask.body(stream) if stranger else spoil(ask, stream, draw)
+        body = ask.body(stream) if stranger else ask.spoiled(stream, draw)
         async with self._post(ask, "stranger" if stranger else tenant, stream, data=body) as response:
             content = await response.read()
         if not 400 <= response.status < 500 or b'"error"' not in content:
@@ -127,10 +194,45 @@ class Soak:
         return "refused"
 
 
+class Cluster:
+    """A gateway, a replica that stays, and one that is killed."""
+
+    def __init__(self, stack: AsyncExitStack) -> None:
+        self.servers: dict[str, Server] = {}
+        self._stack, self._victim = stack, AsyncExitStack()
+        self._serve: list[str] = []
+
+    async def start(self, options: argparse.Namespace, flags: list[str]) -> None:
+        folder = Path(self._stack.enter_context(tempfile.TemporaryDirectory()))
+        await self._stack.enter_async_context(self._victim)
+        (tenants := folder / "tenants.yaml").write_text(json.dumps({"tenants": make_tenants(options.minutes)}))
+        self._serve = ["serve", "--models", *map(json.dumps, write_models(folder, options.tiny)), "--threads", "1"]
+        self._serve += ["--memory-budget", memory_budget(options.tiny), "--api-key", ADMIN, "--admin-key", ADMIN]
+        self._serve += ["--kv-cache-dir", str(folder), "--kv-cache-dir-size", "32M", *flags]
+        self.servers["replica"] = await self._stack.enter_async_context(launch(self._serve))
+        self.servers["killed replica"] = await self._victim.enter_async_context(launch(self._serve))
+        gateway = ["gateway", "--upstream", *(f"http://127.0.0.1:{server.port}" for server in self.servers.values())]
+        gateway += ["--upstream-api-key", ADMIN, "--admin-key", ADMIN, "--tenants", str(tenants)]
+        self.servers["gateway"] = await self._stack.enter_async_context(launch([*gateway, "--state-dir", str(folder)]))
+
+    async def kill_and_restart(self, soak: Soak, began: float, seconds: float, kills: int) -> None:
+        for index in range(kills):
+            await asyncio.sleep(began + seconds * (index + 0.5) / kills - time.monotonic())
+            victim = self.servers["killed replica"]
+            while not (await scrape(victim))["vllm:num_requests_running"] and time.monotonic() < began + seconds:
+                await asyncio.sleep(0.2)
+            soak.counts["kills"] += 1
+            os.kill(victim.pid, signal.SIGKILL)
+            soak.faults += logged_errors("killed replica", victim)
+            await self._victim.aclose()
+            restarted = launch(self._serve, port=victim.port)
+            self.servers["killed replica"] = await self._victim.enter_async_context(restarted)
+
+
 async def scrape(server: Server) -> Counter[str]:
     """Each metric, summed over its labels."""
     totals: Counter[str] = Counter()
-    async with server.http.get("/metrics", headers=key("watcher"), raise_for_status=True) as response:
+    async with server.http.get("/metrics", headers=key(ADMIN), raise_for_status=True) as response:
         for family in text_string_to_metric_families(await response.text()):
             for sample in family.samples:
                 totals[sample.name] += abs(sample.value)  # type: ignore[assignment]
@@ -147,12 +249,18 @@ async def raised_gauges(server: Server) -> dict[str, float]:
     return dict(raised)
 
 
+def logged_errors(name: str, server: Server) -> list[str]:
+    _, *tracebacks = server.log.read_text().split("Traceback (most recent call last)")
+    return [f"the {name} logged a traceback{text[:3000]}" for text in tracebacks]
+
+
 async def watch_memory(server: Server, seconds: float) -> list[float]:
-    """Resident megabytes, 120 times."""
+    """Resident megabytes, 1,200 times. Mapped files are left out, since weights come and go with their models."""
     process, samples, start = psutil.Process(server.pid), [], time.monotonic()
-    for index in range(1, 121):
-        await asyncio.sleep(start + seconds * index / 120 - time.monotonic())
-        samples.append(process.memory_info().rss / 1e6)
+    for index in range(1, 1201):
+        await asyncio.sleep(start + seconds * index / 1200 - time.monotonic())
+        memory = process.memory_info()
+        samples.append((memory.rss - memory.shared) / 1e6)
     return samples
 
 
@@ -163,61 +271,65 @@ def warm_and_final(samples: list[float]) -> tuple[float, float]:
     return statistics.median(warm[:quarter]), statistics.median(warm[-quarter:])
 
 
-async def start(stack: AsyncExitStack, options: argparse.Namespace, flags: list[str]) -> dict[str, Server]:
-    """The one that takes the traffic comes last."""
-    tenants = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "tenants.yaml"
-    tenants.write_text(json.dumps({"tenants": TENANTS}))
-    guard = ["--tenants", str(tenants)]
-    server = await stack.enter_async_context(serve(options.model, FEW_BLOCKS + flags + guard * (not options.gateway)))
-    if not options.gateway:
-        return {"server": server}
-    upstream = ["--upstream", f"http://127.0.0.1:{server.port}"]
-    return {"server": server, "gateway": await stack.enter_async_context(launch(["gateway", *upstream, *guard]))}
-
-
-async def run(options: argparse.Namespace, flags: list[str]) -> list[str]:
+async def run(cluster: Cluster, soak: Soak, options: argparse.Namespace) -> list[str]:
     """Run the soak test, and return what went wrong."""
-    async with AsyncExitStack() as stack:
-        servers = await start(stack, options, flags)
-        soak = Soak(list(servers.values())[-1], make_asks(options.requests, options.seed))
-        await soak.learn_answers()
-        seconds, began = 60 * options.minutes, time.monotonic()
-        print(f"{time.strftime('%X')}: {options.clients} clients for {options.minutes:g} minutes", flush=True)
-        clients = asyncio.gather(*(soak.client(options.seed + n, began + seconds) for n in range(options.clients)))
-        memories = await asyncio.gather(*(watch_memory(server, seconds) for server in servers.values()))
-        await clients
-        print(f"{time.strftime('%X')}: ended after {(time.monotonic() - began) / 60:.1f} minutes\n")
-        totals, rows = await scrape(servers["server"]), []
-        soak.counts["preemptions"] = int(totals["vllm:num_preemptions_total"])
-        soak.counts["generated tokens"] = int(totals["vllm:generation_tokens_total"])
-        soak.counts["wrong or lost"] = len(soak.faults)
-        for (name, server), samples in zip(servers.items(), memories, strict=True):
-            warm, final = warm_and_final(samples)
-            raised = await raised_gauges(server)
-            sizes = {"first MB": samples[0], "warm MB": warm, "final MB": final, "most MB": max(samples)}
-            rows.append({"process": name, **sizes, "gauges above 0": len(raised)})
-            if final - warm > MAX_GROWTH_MB:
-                soak.faults.append(f"the {name} grew by {final - warm:.0f} MB after warm-up")
-            soak.faults += [f"the {name}'s {gauge} stays at {value}" for gauge, value in raised.items()]
-    if not soak.counts["preemptions"]:
-        soak.faults.append("nothing was preempted: add --clients or --minutes")
-    print_table([{"outcome": name, "count": count} for name, count in sorted(soak.counts.items())])
+    seconds, began = 60 * options.minutes, time.monotonic()
+    print(f"{time.strftime('%X')}: {options.clients} clients for {options.minutes:g} minutes", flush=True)
+    lasting = {name: cluster.servers[name] for name in ("replica", "gateway")}
+    memories, *_ = await asyncio.gather(
+        asyncio.gather(*(watch_memory(server, seconds) for server in lasting.values())),
+        cluster.kill_and_restart(soak, began, seconds, options.kills),
+        *(soak.client(options.seed + n, began, seconds, options.busy) for n in range(options.clients)),
+    )
+    print(f"{time.strftime('%X')}: ended after {(time.monotonic() - began) / 60:.1f} minutes\n")
+    faults, totals, rows = soak.faults, Counter[str](), []
+    for name, server in cluster.servers.items():
+        faults += [f"the {name}'s {gauge} stays at {value}" for gauge, value in (await raised_gauges(server)).items()]
+        faults += logged_errors(name, server)
+    faults += await soak.usage_faults()
+    for (name, server), samples in zip(lasting.items(), memories, strict=True):
+        totals += await scrape(server)
+        warm, final = warm_and_final(samples)
+        sizes = {"first MB": samples[0], "warm MB": warm, "final MB": final, "most MB": max(samples)}
+        rows.append({"process": name, **sizes, "CPU seconds": cpu_seconds(server.pid)})
+        if final - warm > MAX_GROWTH_MB:
+            faults.append(f"the {name} grew by {final - warm:.0f} MB after warm-up")
+    counts = {**soak.counts, **{name: int(totals[metric]) for name, metric in EVENTS.items()}}
+    counts["recorded tokens"] = sum(n for row, n in (await soak.recorded_usage()).items() if row[2] != "requests")
+    faults += [f"there were no {name}: add --clients or --minutes" for name in EVENTS if not counts[name]]
+    print_table([{"outcome": name, "count": count} for name, count in sorted(counts.items())])
     print()
     print_table(rows)
-    return soak.faults
+    return faults
 
 
-def main() -> None:
-    parser = make_parser(__doc__, rounds=None)
-    parser.set_defaults(model="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--minutes", type=float, default=30, help="(default: %(default)s)")
-    parser.add_argument("--clients", type=positive, default=14, help="(default: %(default)s)")
-    parser.add_argument("--requests", type=positive, default=36, help="different ones (default: %(default)s)")
-    parser.add_argument("--seed", type=int, default=0, help="(default: %(default)s)")
-    parser.add_argument("--gateway", action="store_true", help="send the traffic through `octavo gateway`")
-    if faults := asyncio.run(run(*parser.parse_known_args())):
+async def start(stack: AsyncExitStack, options: argparse.Namespace, flags: list[str]) -> tuple[Cluster, Soak]:
+    await (cluster := Cluster(stack)).start(options, flags)
+    soak = Soak(cluster.servers["gateway"], make_asks(options.rounds, options.seed, spoken=not options.tiny))
+    await soak.learn_answers()
+    return cluster, soak
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to the replicas.", allow_abbrev=False)
+    default = "(default: %(default)s)"
+    parser.add_argument("--minutes", type=float, default=30, help=default)
+    parser.add_argument("--clients", type=positive, default=24, help=default)
+    parser.add_argument("--busy", type=float, default=1, help=f"the share of the time in which they send {default}")
+    parser.add_argument("--rounds", type=positive, default=6, help=f"requests for each model and protocol {default}")
+    parser.add_argument("--kills", type=int, default=10, help=default)
+    parser.add_argument("--seed", type=int, default=0, help=default)
+    parser.add_argument("--tiny", action="store_true", help="only random models, which need no download or espeak-ng")
+    return parser
+
+
+async def main() -> None:
+    options, flags = make_parser().parse_known_args()
+    async with AsyncExitStack() as stack:
+        faults = await run(*await start(stack, options, flags), options)
+    if faults:
         sys.exit("\n".join([f"{len(faults)} faults:", *faults[:20], *faults[20:][-20:]]))
 
 
 if __name__ == "__main__":
-    main()
+    asyncio.run(main())

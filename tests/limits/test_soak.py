@@ -1,41 +1,44 @@
 """A few seconds of benchmarks/soak.py, and proof that it can fail."""
 
-import argparse
 import asyncio
 import random
+from contextlib import AsyncExitStack
 
 import pytest
 
 from benchmarks import soak
-from benchmarks.harness import serve
-from benchmarks.soak_requests import ROUTES, BrokenAnswerError, make_asks
+from benchmarks.soak_requests import BrokenAnswerError
 
 
-@pytest.mark.parametrize("gateway", [False, True], ids=["server", "gateway"])
-def test_a_short_soak_loses_nothing(tiny_llama, gateway, capsys):
-    options = argparse.Namespace(model=str(tiny_llama), minutes=0.04, clients=14, requests=12, seed=0, gateway=gateway)
-    faults = asyncio.run(soak.run(options, ["--threads", "1", "--device", "cpu"]))
-    # Memory is still warming up, and how much is preempted depends on the machine's speed.
-    assert [fault for fault in faults if "after warm-up" not in fault and "preempted" not in fault] == []
+def test_a_short_soak_loses_nothing_and_would_notice(capsys):
+    # No kill: whether it cuts a response depends on timing, and tests/router has the failovers.
+    options = soak.make_parser().parse_args(["--tiny", "--minutes", "0.05", "--rounds", "1", "--kills", "0"])
+
+    async def check():
+        async with AsyncExitStack() as stack:
+            cluster, clients = await soak.start(stack, options, ["--device", "cpu"])
+            faults = await soak.run(cluster, clients, options)
+            # Memory is still warming up, and how much happens depends on the machine's speed.
+            assert [fault for fault in faults if "after warm-up" not in fault and "add --clients" not in fault] == []
+            for ask in clients.asks:
+                await notices_a_broken_answer(clients, ask)
+            assert await clients.usage_faults()  # those requests were made behind its back
+
+    asyncio.run(check())
     assert "| right, " in capsys.readouterr().out
 
 
-def test_it_notices_a_wrong_or_unfinished_answer_in_every_protocol(tiny_llama):
-    async def check():
-        async with serve(str(tiny_llama), ["--threads", "1", "--device", "cpu"]) as server:
-            run = soak.Soak(server, make_asks(len(ROUTES), 0))
-            await run.learn_answers()
-            for ask in run.asks:
-                async with run._post(ask, "light", stream=True) as response:
-                    lines = (await response.read()).strip().split(b"\n")
-                assert ask.text(b"\n".join(lines), stream=True) == run.expected[ask] != ""
-                with pytest.raises(BrokenAnswerError):
-                    ask.text(b"\n".join(lines[:-1]), stream=True)
-                run.expected[ask] += "!"
-                with pytest.raises(BrokenAnswerError):
-                    await run._read(ask, "light", random.Random(0))
-
-    asyncio.run(check())
+async def notices_a_broken_answer(clients, ask):
+    async with clients._post(ask, "light", ask.can_stream) as response:
+        content = (await response.read()).strip()
+    text, usage = ask.answer(content, ask.can_stream)
+    assert text == clients.expected[ask]
+    assert usage["prompt_tokens"] == clients.costs[ask]["prompt_tokens"] > 0
+    with pytest.raises(BrokenAnswerError):
+        ask.answer(content.rpartition(b"\n")[0], ask.can_stream)
+    clients.expected[ask] += "!"
+    with pytest.raises(BrokenAnswerError, match="in place of"):
+        await clients._read(ask, "light", random.Random(0))
 
 
 def test_growth_counts_only_after_the_warm_up():
