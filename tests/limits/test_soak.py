@@ -11,7 +11,7 @@ from benchmarks.soak_requests import BrokenAnswerError
 
 
 def test_a_short_soak_loses_nothing_and_would_notice(capsys):
-    # No kill: whether it cuts a response depends on timing, and tests/router has the failovers.
+    # No kill: whether it cuts a response depends on timing, and tests/gateway has the failovers.
     options = soak.make_parser().parse_args(["--tiny", "--minutes", "0.05", "--rounds", "1", "--kills", "0"])
 
     async def check():

@@ -49,6 +49,7 @@ class RequestContext:
     first_token: float | None = None
     ended: float | None = None
     prompt_tokens: int = 0
+    awaits_count: bool = False  # `prompt_tokens` is a gateway's estimate, which its replica has yet to correct
     cached_tokens: int = 0
     output_tokens: int = 0
     status: int = 200  # for a stream that fails after its 200, the status of the error

@@ -132,7 +132,7 @@ class AdmissionController:
     async def correct_prompt_tokens(self, ctx: RequestContext, prompt_tokens: int) -> None:
         """Replace a gateway's estimate with the replica's count. Raises if that exceeds the rate limit."""
         difference = prompt_tokens - ctx.prompt_tokens
-        ctx.prompt_tokens = prompt_tokens
+        ctx.prompt_tokens, ctx.awaits_count = prompt_tokens, False
         if reservation := self.in_flight[ctx].reservation:
             await reservation.adjust_prompt(difference)
 
@@ -212,7 +212,7 @@ class AdmissionController:
     def _record_usage(self, ctx: RequestContext) -> TenantUsage:
         """A request is charged only if it was served, or if its client disconnected after it was admitted."""
         name, held = ctx.tenant.name, self.in_flight[ctx]
-        admitted = held.in_pool and not (held.waiter and held.waiter.cancelled())
+        admitted = held.in_pool and not (held.waiter and held.waiter.cancelled()) and not ctx.awaits_count
         if ctx.first_token is not None or ctx.outcome == "ok" or (ctx.outcome == "disconnected" and admitted):
             usage = TenantUsage(1, 0, ctx.prompt_tokens, ctx.cached_tokens, ctx.output_tokens)
         else:

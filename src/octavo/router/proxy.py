@@ -101,7 +101,7 @@ class ProxyRequest:
                 only_model = next(iter(replica.models)) if len(replica.models) == 1 else "unlisted"
                 ctx.served_model = replica.listed_name(ctx.model) or only_model
             if not self.output_sent:  # it starts from scratch
-                ctx.output_tokens = 0
+                ctx.output_tokens, ctx.awaits_count = 0, replica.is_octavo
             replica.num_requests += 1
             prefill_tokens = max(0, ctx.prompt_tokens - cached_tokens) + ctx.output_tokens
             self._set_outstanding_tokens(prefill_tokens + self._remaining_output_tokens())
