@@ -12,7 +12,6 @@ import json
 import os
 import random
 import signal
-import statistics
 import sys
 import tempfile
 import time
@@ -48,11 +47,10 @@ EVENTS = {  # A run in which one of these never happens has proved too little.
     "preemptions": "vllm:num_preemptions_total",
     "accepted draft tokens": "vllm:spec_decode_num_accepted_tokens_total",
     "tokens restored from disk": "vllm:external_prefix_cache_hits_total",
-    "models swapped out": "octavo_model_unloads_total",
+    "models swapped out": "octavo_model_unloads_total:memory",
     "failovers": "octavo_failovers_total",
 }
 PERIOD = 10  # seconds; the clients work and rest together, so that memory runs short even at a low mean load
-WARM_UP_SHARE = 1 / 3
 MAX_GROWTH_MB = 16
 TIMEOUT = 600  # seconds; a response that takes longer counts as lost
 
@@ -117,11 +115,11 @@ class Soak:
             if not 0 <= recorded[row] - self.answered[row] <= self.unfinished[row]
         ]
 
-    async def client(self, seed: int, began: float, seconds: float, busy: float) -> None:
+    async def client(self, seed: int, began: float, until: float, busy: float) -> None:
         draw, weights = random.Random(seed), [MODEL_WEIGHTS[ask.model] for ask in self.asks]
-        while (elapsed := time.monotonic() - began) < seconds:
+        while (elapsed := time.monotonic() - began) < until:
             if elapsed % PERIOD > busy * PERIOD:
-                await asyncio.sleep(PERIOD - elapsed % PERIOD)
+                await asyncio.sleep(min(PERIOD - elapsed % PERIOD, until - elapsed))
                 continue
             act = draw.choices([self._read, self._read_slowly, self._cancel, self._misuse], [5, 1, 2, 2])[0]
             ask = draw.choices(self.asks, weights)[0]
@@ -150,8 +148,10 @@ class Soak:
             async for part in response.content.iter_chunked(512 if pause else 65536):
                 content += part
                 await asyncio.sleep(pause)
+        if tenant == "capped" and b"the quota of" in content:  # after a keep-alive comment, it is an error event
+            return "over a quota"
         if response.status == 429 and tenant in ("narrow", "capped"):
-            return "over a quota" if tenant == "capped" else "over a rate limit"
+            return "over a rate limit" if tenant == "narrow" else "over a quota"
         if response.status != 200:
             raise BrokenAnswerError(f"status {response.status}: {content!r}")
         if ask.model == "whisper" and b'data: {"error"' in content and self.counts["kills"] > kills:
@@ -230,12 +230,13 @@ class Cluster:
 
 
 async def scrape(server: Server) -> Counter[str]:
-    """Each metric, summed over its labels."""
+    """Each metric, summed over its labels, and as `metric:reason` for each of its reasons."""
     totals: Counter[str] = Counter()
     async with server.http.get("/metrics", headers=key(ADMIN), raise_for_status=True) as response:
         for family in text_string_to_metric_families(await response.text()):
             for sample in family.samples:
-                totals[sample.name] += abs(sample.value)  # type: ignore[assignment]
+                for name in (sample.name, f"{sample.name}:{sample.labels.get('reason')}"):
+                    totals[name] += abs(sample.value)  # type: ignore[assignment]
     return totals
 
 
@@ -254,21 +255,23 @@ def logged_errors(name: str, server: Server) -> list[str]:
     return [f"the {name} logged a traceback{text[:3000]}" for text in tracebacks]
 
 
-async def watch_memory(server: Server, seconds: float) -> list[float]:
-    """Resident megabytes, 1,200 times. Mapped files are left out, since weights come and go with their models."""
-    process, samples, start = psutil.Process(server.pid), [], time.monotonic()
-    for index in range(1, 1201):
-        await asyncio.sleep(start + seconds * index / 1200 - time.monotonic())
-        memory = process.memory_info()
-        samples.append((memory.rss - memory.shared) / 1e6)
-    return samples
+async def resting_megabytes(server: Server) -> float:
+    """Resident memory with every model unloaded. Under load, it mostly shows which models happen to be loaded."""
+    for _ in range(100):
+        if not (await scrape(server))["octavo_model_loaded"]:
+            break
+        for model in MODEL_WEIGHTS:
+            async with server.http.post("/api/generate", json={"model": model, "keep_alive": 0}, headers=key(ADMIN)):
+                await asyncio.sleep(0.1)
+    else:
+        sys.exit("the replica did not unload its models")
+    await asyncio.sleep(0.5)  # the gauge falls before the memory is freed
+    return float(psutil.Process(server.pid).memory_info().rss / 1e6)
 
 
-def warm_and_final(samples: list[float]) -> tuple[float, float]:
-    """Medians of the first and the last quarter of what follows the warm-up."""
-    warm = samples[int(len(samples) * WARM_UP_SHARE) :]
-    quarter = len(warm) // 4
-    return statistics.median(warm[:quarter]), statistics.median(warm[-quarter:])
+def growth(sizes: list[float]) -> float:
+    """From the end of the warm-up to the end."""
+    return sizes[-1] - sizes[max(len(sizes) // 3 - 1, 0)]
 
 
 async def run(cluster: Cluster, soak: Soak, options: argparse.Namespace) -> list[str]:
@@ -276,24 +279,28 @@ async def run(cluster: Cluster, soak: Soak, options: argparse.Namespace) -> list
     seconds, began = 60 * options.minutes, time.monotonic()
     print(f"{time.strftime('%X')}: {options.clients} clients for {options.minutes:g} minutes", flush=True)
     lasting = {name: cluster.servers[name] for name in ("replica", "gateway")}
-    memories, *_ = await asyncio.gather(
-        asyncio.gather(*(watch_memory(server, seconds) for server in lasting.values())),
-        cluster.kill_and_restart(soak, began, seconds, options.kills),
-        *(soak.client(options.seed + n, began, seconds, options.busy) for n in range(options.clients)),
-    )
+    killer = asyncio.create_task(cluster.kill_and_restart(soak, began, seconds, options.kills))
+    memory: dict[str, list[float]] = {name: [] for name in lasting}
+    for stage in range(options.stages):
+        until, first_seed = seconds * (stage + 1) / options.stages, options.seed + stage * options.clients
+        await asyncio.gather(*(soak.client(first_seed + n, began, until, options.busy) for n in range(options.clients)))
+        for name, server in lasting.items():
+            await raised_gauges(server)
+            memory[name].append(await resting_megabytes(server))
+        print(time.strftime("%X:"), *(f"{name} {sizes[-1]:.0f} MB" for name, sizes in memory.items()), flush=True)
+    await killer
     print(f"{time.strftime('%X')}: ended after {(time.monotonic() - began) / 60:.1f} minutes\n")
     faults, totals, rows = soak.faults, Counter[str](), []
     for name, server in cluster.servers.items():
         faults += [f"the {name}'s {gauge} stays at {value}" for gauge, value in (await raised_gauges(server)).items()]
         faults += logged_errors(name, server)
     faults += await soak.usage_faults()
-    for (name, server), samples in zip(lasting.items(), memories, strict=True):
+    for name, server in lasting.items():
         totals += await scrape(server)
-        warm, final = warm_and_final(samples)
-        sizes = {"first MB": samples[0], "warm MB": warm, "final MB": final, "most MB": max(samples)}
+        sizes = {f"MB after stage {stage}": size for stage, size in enumerate(memory[name], 1)}
         rows.append({"process": name, **sizes, "CPU seconds": cpu_seconds(server.pid)})
-        if final - warm > MAX_GROWTH_MB:
-            faults.append(f"the {name} grew by {final - warm:.0f} MB after warm-up")
+        if growth(memory[name]) > MAX_GROWTH_MB:
+            faults.append(f"the {name} grew by {growth(memory[name]):.0f} MB after warm-up")
     counts = {**soak.counts, **{name: int(totals[metric]) for name, metric in EVENTS.items()}}
     counts["recorded tokens"] = sum(n for row, n in (await soak.recorded_usage()).items() if row[2] != "requests")
     faults += [f"there were no {name}: add --clients or --minutes" for name in EVENTS if not counts[name]]
@@ -317,6 +324,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--clients", type=positive, default=24, help=default)
     parser.add_argument("--busy", type=float, default=1, help=f"the share of the time in which they send {default}")
     parser.add_argument("--rounds", type=positive, default=6, help=f"requests for each model and protocol {default}")
+    parser.add_argument("--stages", type=positive, default=6, help=f"memory is measured after each {default}")
     parser.add_argument("--kills", type=int, default=10, help=default)
     parser.add_argument("--seed", type=int, default=0, help=default)
     parser.add_argument("--tiny", action="store_true", help="only random models, which need no download or espeak-ng")

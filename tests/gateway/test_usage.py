@@ -1,8 +1,10 @@
 """The record of usage and its reports, quotas, tenants' models, and keys' names and expiry."""
 
+import asyncio
 import csv
 import logging
 import re
+import socket
 import sqlite3
 import subprocess
 import threading
@@ -17,6 +19,7 @@ import pytest
 import redis
 
 from octavo.admission import usage
+from octavo.admission.controller import AdmissionController
 from octavo.admission.usage_file import UsageFile
 from octavo.cli import main
 from octavo.config.server_settings import GatewaySettings
@@ -203,6 +206,26 @@ def test_a_request_counts_once_across_two_gateways_and_a_failover(replica, tmp_p
             (3, 201)
         ]
     assert not replica.http.get("/dashboard/usage").json()["data"]
+
+
+def test_a_client_that_leaves_before_the_replica_has_counted_its_prompt_pays_nothing(replica, monkeypatch):
+    admit, waiting = AdmissionController.admit, threading.Event()
+
+    async def wait_on_the_replica(admission, ctx, cost):  # as it does for a model that is loading
+        if ctx.recorded_by_gateway:
+            waiting.set()
+            await admission.wait_in_queue(ctx, cost, asyncio.Future())
+        await admit(admission, ctx, cost)
+
+    monkeypatch.setattr(AdmissionController, "admit", wait_on_the_replica)
+    body = '{"prompt": "The tide is high"}'
+    head = f"POST /v1/completions HTTP/1.1\r\ncontent-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n"
+    with gateway(replica) as running:
+        with socket.create_connection(("127.0.0.1", httpx.URL(running.url).port)) as connection:
+            connection.sendall((head + body).encode())
+            assert waiting.wait(PATIENCE)
+        eventually(lambda: running.router.admission.outcomes["disconnected"])
+        assert tokens(running) == 0
 
 
 def test_a_quota_outlives_kill_9(fake, tmp_path, state_home):

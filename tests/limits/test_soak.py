@@ -12,14 +12,14 @@ from benchmarks.soak_requests import BrokenAnswerError
 
 def test_a_short_soak_loses_nothing_and_would_notice(capsys):
     # No kill: whether it cuts a response depends on timing, and tests/gateway has the failovers.
-    options = soak.make_parser().parse_args(["--tiny", "--minutes", "0.05", "--rounds", "1", "--kills", "0"])
+    options = soak.make_parser().parse_args(["--tiny", "--minutes=0.05", "--stages=1", "--rounds=1", "--kills=0"])
 
     async def check():
         async with AsyncExitStack() as stack:
             cluster, clients = await soak.start(stack, options, ["--device", "cpu"])
             faults = await soak.run(cluster, clients, options)
-            # Memory is still warming up, and how much happens depends on the machine's speed.
-            assert [fault for fault in faults if "after warm-up" not in fault and "add --clients" not in fault] == []
+            # How much happens depends on the machine's speed.
+            assert [fault for fault in faults if "add --clients" not in fault] == []
             for ask in clients.asks:
                 await notices_a_broken_answer(clients, ask)
             assert await clients.usage_faults()  # those requests were made behind its back
@@ -42,6 +42,5 @@ async def notices_a_broken_answer(clients, ask):
 
 
 def test_growth_counts_only_after_the_warm_up():
-    assert soak.warm_and_final([100, 200, 250, 290] + [300] * 8) == (300, 300)
-    warm, final = soak.warm_and_final(list(range(120)))
-    assert final - warm == 60
+    assert soak.growth([100, 300, 300, 300, 300, 300]) == 0
+    assert soak.growth([100, 110, 120, 130, 140, 150]) == 40
