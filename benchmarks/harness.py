@@ -118,7 +118,8 @@ async def launch(words: Iterable[str], module: str = "octavo", port: int = 0) ->
     with socket.create_server(("127.0.0.1", port)) as placeholder:
         port = placeholder.getsockname()[1]
     command = [sys.executable, "-m", module, *words]
-    unlimited = {"connector": aiohttp.TCPConnector(limit=0), "timeout": aiohttp.ClientTimeout()}
+    # The server closes a connection that is idle for 5 s, and a request sent at that moment would fail.
+    unlimited = {"connector": aiohttp.TCPConnector(limit=0, keepalive_timeout=2), "timeout": aiohttp.ClientTimeout()}
     async with aiohttp.ClientSession(f"http://127.0.0.1:{port}", **unlimited) as http:
         with tempfile.NamedTemporaryFile(suffix=".log") as log:
             launched = time.perf_counter()
