@@ -161,3 +161,14 @@ def test_the_alignment_is_transformers():
     rows, columns = generation_whisper._dynamic_time_warping(costs)
     expected = columns[np.diff(rows, prepend=-1) > 0]
     assert align(queries.flatten(1).numpy(), keys.flatten(1).numpy(), 8, 70).tolist() == expected.tolist()
+
+
+def test_an_upload_that_is_closed_while_it_is_decoded_prints_nothing(capfd):
+    class Closing(io.BytesIO):
+        def read(self, size):
+            with self:
+                return super().read(size)
+
+    with pytest.raises(InvalidRequestError):
+        list(decode_audio(Closing(encoded(noise(10), *FORMATS["m4a"])), 60))
+    assert not capfd.readouterr().err

@@ -1,9 +1,11 @@
 """Decodes an audio file with PyAV, a second at a time, so that memory does not grow with its length."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec
 from itertools import groupby
+from os import SEEK_CUR
 from typing import IO, TYPE_CHECKING, Any, NoReturn, cast
 
 import numpy as np
@@ -48,6 +50,26 @@ def decode_audio(file: IO[bytes], max_seconds: float) -> Iterator[Floats]:
         raise _invalid("holds no sound: it may be empty or cut short, so export it again")
 
 
+class _Upload:
+    """A cancelled request closes its file while a thread may be decoding it, and PyAV would print the exceptions."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+
+    def read(self, size: int) -> bytes:
+        with suppress(ValueError):
+            return self._file.read(size)
+        return b""
+
+    def seek(self, offset: int, whence: int) -> int:
+        with suppress(ValueError):
+            return self._file.seek(offset, whence)
+        return -1
+
+    def tell(self) -> int:
+        return self.seek(0, SEEK_CUR)
+
+
 def _open(file: IO[bytes]) -> "InputContainer":
     import av
 
@@ -58,7 +80,7 @@ def _open(file: IO[bytes]) -> "InputContainer":
     # Before version 19, which has no such argument, PyAV fails on tags that are not UTF-8.
     tags: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
     try:
-        return cast("InputContainer", av.open(file, "r", options=options, io_open=refuse, **tags))
+        return cast("InputContainer", av.open(_Upload(file), "r", options=options, io_open=refuse, **tags))
     except (av.FFmpegError, OSError):  # a damaged header can make FFmpeg seek to an impossible offset
         raise _invalid(f"is not in a supported format, or its header is damaged: send {_FORMATS}") from None
 
