@@ -104,7 +104,7 @@ def test_a_harmless_flag_gets_one_log_line(caplog):
         ("serve m --max-num 4", "--max-num is ambiguous"),
         ("serve m --decode-context-parallel-size=2", "--decode-context-parallel-size=2 is not supported"),
         ("serve m --enable-sleep-mode", "--enable-sleep-mode is not supported"),
-        ("serve m --task classify", "generate, embed"),
+        ("serve m --task reward", "generate, embed"),
         ("serve m --enforce-eager=maybe", "not 'maybe'"),
         ("serve m --enforce-eager maybe", "maybe was not expected"),
         ("serve m --port --seed 1", "--port needs a value"),

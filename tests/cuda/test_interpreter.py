@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 pytest.importorskip("triton")
+pytestmark = pytest.mark.timeout(2400)  # each is a whole suite, which takes minutes on an idle core
 
 
 def interpret(config, *command):

@@ -132,6 +132,8 @@ def _alone(settings: EngineSettings) -> EngineSettings:
         settings,
         tensor_parallel_size=1,
         pipeline_parallel_size=1,
+        nnodes=1,
+        node_rank=0,
         enable_lora=False,
         kv_cache_memory_bytes=None,
         num_gpu_blocks_override=None,

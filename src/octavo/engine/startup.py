@@ -261,6 +261,10 @@ def preflight(settings: EngineSettings, *, download: bool = False, optional: Col
     report, template = PreflightReport(settings, problems=check_settings(settings)), None
     with suppress(StartupError):  # already in `problems`
         template = load_chat_template(settings.chat_template) if settings.chat_template else None
+    try:
+        parse_speculative_config(settings)
+    except StartupError:  # also in `problems`, and the model can be checked without it
+        settings = replace(settings, speculative_config=None)
     with report.attempt():
         if choose_device(settings.device) == "cpu":
             report.settings = apply_cpu_env(replace(settings, device="cpu"))
