@@ -42,11 +42,10 @@ def content(file: bytes) -> list[dict[str, Any]]:
 
 
 class Reference:
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, dtypes: list[str]) -> None:
         self._processor = AutoProcessor.from_pretrained(model, backend="pil")
         self.networks = {
-            name: AutoModelForImageTextToText.from_pretrained(model, dtype=getattr(torch, name))
-            for name in ("float32", "bfloat16")
+            name: AutoModelForImageTextToText.from_pretrained(model, dtype=getattr(torch, name)) for name in dtypes
         }
 
     @torch.inference_mode()
@@ -107,9 +106,11 @@ async def main() -> None:
     parser.set_defaults(model="HuggingFaceTB/SmolVLM-256M-Instruct")
     parser.add_argument("--threads", type=positive, default=usable_cores(), help="of both engines (default: all)")
     parser.add_argument("--tokens", type=positive, default=16, help="compared for KL (default: %(default)s)")
+    parser.add_argument("--bfloat16", action="store_true", help="also time that, which is very slow without AVX-512")
     arguments, flags = parser.parse_known_args()
     torch.set_num_threads(arguments.threads)
-    reference, pictures = Reference(arguments.model), map(picture, itertools.count())
+    dtypes = ["float32", "bfloat16"] if arguments.bfloat16 else ["float32"]
+    reference, pictures = Reference(arguments.model, dtypes), map(picture, itertools.count())
     seconds: dict[str, list[float]] = {name: [] for name in ("octavo", "repeated", *reference.networks)}
     async with serve(arguments.model, ["--threads", str(arguments.threads), "--max-logprobs", "-1", *flags]) as server:
         for file in itertools.islice(pictures, 1 + arguments.rounds):  # the first round warms up
@@ -121,14 +122,14 @@ async def main() -> None:
                 seconds[name].append(time.perf_counter() - began)
         alone, meanwhile = await longest_gaps(server, next(pictures), 1000)
         answer, ours = await answer_logprobs(server, file, arguments.tokens, vocabulary)
-    exact, rounded = (reference.logprobs(name, file, answer[:-1]) for name in reference.networks)
+    exact, *rounded = (reference.logprobs(name, file, answer[:-1]) for name in reference.networks)
 
     medians = {name: statistics.median(times[1:]) for name, times in seconds.items()}
     rows = [
         ("octavo", "octavo", kl(exact, ours)),
         ("octavo, the same image again", "repeated", None),
         ("Transformers, float32", "float32", None),
-        ("Transformers, bfloat16", "bfloat16", kl(exact, rounded)),
+        *(("Transformers, bfloat16", "bfloat16", kl(exact, each)) for each in rounded),
     ]
     print_table(
         [

@@ -66,6 +66,9 @@ def test_the_tuning_is_measured_once_and_again_if_its_file_is_damaged(tmp_path, 
     assert not measures()  # the model fits in the processor's caches
     monkeypatch.setattr(tuning, "_SAMPLE_BYTES", 1 << 20)
     monkeypatch.setattr(tuning, "_SECONDS", 0.01)
+    monkeypatch.setattr(tuning, "_MIN_CPU_SHARE", 1000)
+    assert not measures() and "too busy" in caplog.text
+    monkeypatch.setattr(tuning, "_MIN_CPU_SHARE", 0)
     assert measures() and not measures()
     [path] = (cache.parent / "tuning").iterdir()
     for damaged in ("", "[]", '{"streams": 99}', '{"streams": "4"}'):

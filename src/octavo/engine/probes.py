@@ -14,14 +14,15 @@ from octavo.core.executor import Executor
 from octavo.scheduler.cost_model import CostModel, StepLoad
 
 _BUDGET_SECONDS = 0.2
-# Rows and logit rows, the most informative first. The first three always run, and the first is a warm-up.
+# Rows and logit rows, the most informative first. The first four always run, and the first is a warm-up.
+# Without a step of a few logit rows, drafts would look too costly to be tried, and so never be measured.
 # The cost of attention does not show in steps this short, and is learned from real ones.
 _PROBES = (
-    *((1, 1), (1, 1), (32, 1)),
-    *((4, 4), (16, 16), (1, 1), (8, 8), (2, 2), (64, 1), (4, 4), (16, 16)),
+    *((1, 1), (1, 1), (32, 1), (4, 4)),
+    *((16, 16), (1, 1), (8, 8), (2, 2), (64, 1), (4, 4), (16, 16)),
     *((256, 1), (32, 1), (128, 128), (448, 1), (256, 1), (448, 1)),
 )
-_REQUIRED = 3
+_REQUIRED = 4
 # If one row takes longer than this, half as many rows must show how the time grows, or the start would wait long.
 _SLOW_STEP_SECONDS, _SLOW_ROWS = 0.025, 16
 

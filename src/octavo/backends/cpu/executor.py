@@ -16,7 +16,7 @@ from octavo.backends.cpu.fusion import Matmul, own_ops
 from octavo.backends.cpu.lowering import CpuCollectives, CpuKVCache, Lowering
 from octavo.backends.cpu.memory import RUNTIME_BYTES, CpuLayout, instruction_set, plan_layout
 from octavo.backends.cpu.packing import LoRAPacker, norm_weight_of, pack, with_other_norm
-from octavo.backends.cpu.tuning import tune, tuning_path
+from octavo.backends.cpu.tuning import tune
 from octavo.backends.cpu.weights import PackedMatmul
 from octavo.backends.lora import LoRASlots
 from octavo.backends.pipeline import stage_of_rank
@@ -237,7 +237,7 @@ def load(
         lm_head = layout.arena.matmuls[last], norm_weight
     native = lowering.lower(layout.ops)
     if not main:
-        tune(runtime, layout.arena, tuning_path(isa, threads))
+        tune(runtime, layout.arena, isa, threads)
     packer = LoRAPacker(native, lowering, layout.ops if capacity.adapters else (), exact=settings.dtype != "auto")
     slots = LoRASlots(capacity.adapters, packer.load)
     name = f"{isa}, {threads} thread{'s' * (threads > 1)}, {memory / 1e9:.1f} GB"

@@ -23,8 +23,9 @@ logger = logging.getLogger(__name__)
 
 VERSION = 1  # raise when a choice changes its meaning, so that old results are measured again
 _SAMPLE_BYTES = 256 << 20  # of the model's own weights: too many for the processor's caches
-_SECONDS = 0.45  # for each of the two searches
+_SECONDS = 0.3  # for each of the two searches; confirming a winner takes half as long
 _MIN_GAIN = 1.03  # over the default, which noise should not unseat
+_MIN_CPU_SHARE = 0.8  # of its threads' time. With less, other processes have disturbed the measurement
 _BATCH_ROWS = 20
 
 
@@ -37,23 +38,28 @@ class Tuning(NamedTuple):
     tile_rows: int = 12
 
 
-def tuning_path(isa: str, threads: int) -> Path:
+def _path(isa: str, threads: int) -> Path:
     key = hashlib.sha256(repr((VERSION, platform.processor_name(), isa, threads)).encode()).hexdigest()[:16]
     return cache_folder().parent / "tuning" / f"{key}.json"
 
 
-def tune(runtime: _native.Runtime, arena: WeightArena, path: Path) -> None:
+def tune(runtime: _native.Runtime, arena: WeightArena, isa: str, threads: int) -> None:
     """Use the stored result, or measure one if the model is large enough to show a difference."""
+    path = _path(isa, threads)
     try:
         return runtime.set_tuning(*Tuning(**json.loads(path.read_text())))
     except (OSError, TypeError, ValueError):
         if not (program := _sample_program(runtime, arena)):
             return
+    began, cpu_began = time.perf_counter(), time.process_time()
     reads = [Tuning(streams, ahead) for streams, ahead in product((4, 2, 1), (4096, 2048, 8192))]
     best = _fastest(runtime, program, 1, reads)
     if runtime.lanes > 8:  # narrower kernels have one tile shape, and no time to prefetch several streams
         tiles = [best._replace(block_streams=streams, tile_rows=rows) for streams, rows in product((4, 1), (12, 8))]
         best = _fastest(runtime, program, _BATCH_ROWS, tiles)
+    if time.process_time() - cpu_began < _MIN_CPU_SHARE * threads * (time.perf_counter() - began):
+        logger.info("The machine is too busy to tune the kernels, so that is left to a later start")
+        return runtime.set_tuning(*Tuning())
     runtime.set_tuning(*best)
     logger.info("Tuned the kernels for this processor: %s", best)
     with contextlib.suppress(OSError):  # it is then measured again at the next start
@@ -82,15 +88,26 @@ def _sample_program(runtime: _native.Runtime, arena: WeightArena) -> _native.Pro
 
 
 def _fastest(runtime: _native.Runtime, program: _native.Program, rows: int, choices: Sequence[Tuning]) -> Tuning:
-    """The choices take turns, so that other load on the machine slows them alike. The first is the default."""
+    """The first choice is the default. The best of many is often just lucky, so it must beat that once more."""
+    default, times = choices[0], _time(runtime, program, rows, choices, _SECONDS)
+    if (best := min(choices, key=times.__getitem__)) == default:
+        return default
+    times = _time(runtime, program, rows, (default, best), _SECONDS / 2)
+    return best if times[best] * _MIN_GAIN < times[default] else default
+
+
+def _time(
+    runtime: _native.Runtime, program: _native.Program, rows: int, choices: Sequence[Tuning], seconds: float
+) -> dict[Tuning, float]:
+    """The choices take turns, so that other load on the machine slows them alike."""
     tokens, lengths = np.zeros(rows, np.int32), np.array([rows], np.int32)
-    times: dict[Tuning, list[float]] = {}
+    times: dict[Tuning, list[float]] = {choice: [] for choice in choices}
     began, rounds = time.perf_counter(), 0
-    while not rounds or (time.perf_counter() - began) * (rounds + 1) / rounds < _SECONDS:
+    while not rounds or (time.perf_counter() - began) * (rounds + 1) / rounds < seconds:
         for choice in choices:
             runtime.set_tuning(*choice)
             started = time.perf_counter()
             program.run(tokens, tokens[:1], lengths, tokens[None, :1], tokens[:0])
-            times.setdefault(choice, []).append(time.perf_counter() - started)
+            times[choice].append(time.perf_counter() - started)
         rounds += 1
-    return min(choices, key=lambda choice: median(times[choice]) * (1 if choice is choices[0] else _MIN_GAIN))
+    return {choice: median(own) for choice, own in times.items()}
