@@ -52,6 +52,12 @@ def test_the_drafter_reuses_a_cached_prefix_but_not_blocks_that_have_changed():
     assert accepted == drafted > 160
 
 
+def test_a_model_too_slow_for_many_probes_gets_drafts_from_its_first_request():
+    engine, fake = start(draft_habit=0.0, seconds=lambda rows, *_: max(0.075, 0.008 * rows), **NO_HABIT)
+    engine.run([request("a", 30, 60)])
+    assert len(fake.plans) < 35
+
+
 def test_a_crowd_costs_the_drafter_almost_nothing():
     def seconds(**drafter):
         engine, fake = start(**drafter, **NO_HABIT)

@@ -28,9 +28,9 @@ def test_a_fifth_of_a_second_of_probes_finds_the_knee(machine):
         assert cost.seconds(load) == pytest.approx(true_seconds(machine, load), rel=0.25)
 
 
-def test_a_slow_model_is_probed_only_three_times():
+def test_a_slow_model_is_probed_only_four_times():
     _, fake = probed(lambda *work: 30 * cpu_seconds(*work))
-    assert len(fake.durations) == 3
+    assert len(fake.durations) == 4
 
 
 def test_attention_is_learned_from_noisy_steps_with_stalls():

@@ -50,11 +50,8 @@ class Draft(NamedTuple):
 class Drafter:
     def __init__(self, loaded: LoadedDrafter, target: Capacity, clock: Callable[[], float]) -> None:
         self._model, self._executor, self._clock = loaded.model, loaded.executor, clock
-        self._capacity, self._group, self._groups = (
-            loaded.executor.capacity,
-            target.windows.index(None),
-            len(target.windows),
-        )
+        self._capacity = loaded.executor.capacity
+        self._group, self._groups = target.windows.index(None), len(target.windows)  # whose block ids it uses
         self.is_head, self.context, self.rows = loaded.model.is_head, self._capacity.context, self._capacity.rows
         self.cost = probe(loaded.executor, clock)
         # A recurrent drafter keeps the state of the accepted tokens in slot 2n, and drafts in slot 2n + 1.
@@ -171,17 +168,13 @@ class Drafter:
             first = 0 if start < len(sequence.request.prompt_ids) else progress.num_sent_blocks
             updates += ((progress.slot, *entry) for entry in enumerate(self._blocks(sequence, first, stop), first))
             progress.num_sent_blocks = max(stop, first)
-        starts, lengths = (
-            np.array(each, np.int32) for each in zip(*((s.start, len(s.tokens)) for s in spans), strict=True)
-        )
-        slots, last_rows = (
-            np.array([self._progress[s.sequence].slot for s in spans], np.int32),
-            np.cumsum(lengths, dtype=np.int32) - 1,
-        )
+        tokens = [token for span in spans for token in span.tokens]
+        starts = np.array([span.start for span in spans], np.int32)
+        lengths = np.array([len(span.tokens) for span in spans], np.int32)
+        slots = np.array([self._progress[span.sequence].slot for span in spans], np.int32)
+        last_rows = np.cumsum(lengths, dtype=np.int32) - 1
         batch = ForwardBatch(
-            np.array([token for span in spans for token in span.tokens], np.int32).clip(
-                max=self._model.program.vocab_size - 1
-            ),
+            np.array(tokens, np.int32).clip(max=self._model.program.vocab_size - 1),  # the target's may be padded more
             starts,
             lengths,
             slots,
