@@ -28,7 +28,9 @@ def test_throughput(tiny_llama):
 
 
 def test_images(tmp_path):
-    rows = table("images", "--model", write_smolvlm(tmp_path), "--rounds", 1, "--tokens", 4, "--threads", 1)
+    rows = table(
+        "images", "--model", write_smolvlm(tmp_path), "--bfloat16", "--rounds", 1, "--tokens", 4, "--threads", 1
+    )
     assert len(rows) == 4 and 0 <= float(rows[0]["KL from float32"]) < 1
 
 
