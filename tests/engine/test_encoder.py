@@ -104,6 +104,27 @@ def test_a_background_image_does_not_slow_other_streams():
     assert seconds(request("line", 60, 2, media=(image(5, 40),), background=True)) < 1.1 * seconds()
 
 
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_a_background_image_is_encoded_while_another_request_runs(overlaps):
+    engine, _ = start({"speculation": False}, media=True, overlaps=overlaps)
+    engine.executor.encoder.parts = 20
+    engine.add(request("stream", 8, 400))
+    engine.add(request("line", 60, 2, media=(image(5, 40),), background=True))
+    while not engine.executor.encoder.encoded:
+        assert not any(event.finish for event in engine.step())
+
+
+def test_an_image_does_not_wait_for_a_background_one():
+    engine, _ = start({"speculation": False}, media=True)
+    engine.executor.encoder.parts = 500
+    engine.add(request("line", 60, 2, media=(image(5, 40),), background=True))
+    engine.step()
+    engine.add(request("urgent", 60, 1, media=(image(5, 40, seed=1),)))
+    while not any(event.finish and event.request_id == "urgent" for event in engine.step()):
+        pass
+    assert engine.executor.encoder.encoded == 1
+
+
 def test_encoding_does_not_count_as_the_time_of_an_overlapped_step():
     engine, _ = start({"speculation": False}, media=True, overlaps=True)
     engine.executor.encoder.parts = 2000

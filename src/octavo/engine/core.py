@@ -154,7 +154,9 @@ class EngineCore:
             self._submit(batch)
         else:
             self._commit_in_flight()
-        if self._encoder and self._encoder.run(self._scheduler.spare_seconds(batch)):
+        if self._encoder and self._encoder.run(
+            self._scheduler.spare_seconds(batch), self._scheduler.background_seconds()
+        ):
             self._in_flight = deque(step._replace(submitted=None) for step in self._in_flight)
 
     def _submit(self, batch: ScheduledBatch) -> None:

@@ -1,6 +1,7 @@
 """Encodes images and audio between steps, a few ops at a time, and keeps recent outputs for repeated media."""
 
 import logging
+import math
 from collections.abc import Callable, Generator
 from typing import NamedTuple
 
@@ -31,14 +32,18 @@ class EncoderRunner:
         self.cache = LRUCache[Floats](_AUDIO_CACHE_BYTES if is_audio else _CACHE_BYTES)
         self._encoder, self._scheduler, self._clock = encoder, scheduler, clock
         self._job: _Job | None = None
+        self._overrun = 0.0  # the seconds that background media have taken beyond their share
 
-    def run(self, seconds: float) -> bool:
-        """Work on what prefill needs next for about this long, and at least one op. False if nothing was missing."""
+    def run(self, seconds: float, background_seconds: float) -> bool:
+        """Work on what prefill needs next for about this long, and at least one op. Returns whether it did any work."""
         deadline, worked = self._clock() + min(seconds, _MAX_SECONDS), False
         while missing := self._deliver():
-            if self._job is None or self._job.key not in missing:  # or else its requests have ended
-                key, (_, data) = next(iter(missing.items()))
+            key, (first, data) = next(iter(missing.items()))
+            waiting = self._job and missing.get(self._job.key)  # None if its requests have ended
+            if not (self._job and waiting) or waiting[0].request.background > first.request.background:
                 self._job = _Job(key, self._encoder.encode(data))
+            if first.request.background and background_seconds < math.inf:
+                return self._continue_in_background(self._job, missing[self._job.key][0], background_seconds) or worked
             if not self._continue(self._job, missing[self._job.key][0], deadline):
                 return True
             worked = True
@@ -55,6 +60,16 @@ class EncoderRunner:
                     break
                 sequence.encoder_outputs[item] = output
         return missing
+
+    def _continue_in_background(self, job: _Job, sequence: Sequence, seconds: float) -> bool:
+        """One op may take longer than a step has to spare, so the following steps repay it. Returns whether one ran."""
+        self._overrun -= seconds
+        if self._overrun >= 0:
+            return False
+        deadline = self._clock() - self._overrun
+        self._continue(job, sequence, deadline)
+        self._overrun = max(self._clock() - deadline, 0.0)
+        return True
 
     def _continue(self, job: _Job, sequence: Sequence, deadline: float) -> bool:
         """Returns whether the job ended before the deadline."""

@@ -144,8 +144,13 @@ class Scheduler:
         return batch
 
     def media_to_encode(self) -> list[tuple[Sequence, list[MediaItem]]]:
-        """What prefill needs from the encoder, the most urgent first. Background media would slow any other request."""
-        return list((self._prefills if self._running else self._background.prefills).media_to_encode())
+        """What prefill needs from the encoder, the most urgent first."""
+        return [*self._prefills.media_to_encode(), *self._background.prefills.media_to_encode()]
+
+    def background_seconds(self) -> float:
+        """The part of this step that is left for encoding background media. Call it once for each step."""
+        seconds, self._background.spare_seconds = self._background.spare_seconds, 0.0
+        return seconds if self._running else math.inf
 
     def spare_seconds(self, batch: ScheduledBatch | None) -> float:
         """The part of this step's budget that is left for the encoder."""
@@ -251,7 +256,8 @@ class Scheduler:
 
     def _break_deadlock(self) -> None:
         """Nothing can run. If nothing is on its way either, the prompts wait for blocks that none of them will free."""
-        if self._prefills.sequences and not (self._in_flight or self.kv_cache.restoring or self.media_to_encode()):
+        awaited = self._in_flight or self.kv_cache.restoring or any(self._prefills.media_to_encode())
+        if self._prefills.sequences and not awaited:
             self._preempt(self._victim())
 
     def _leaves_room(self, batch: ScheduledBatch) -> bool:
