@@ -5,6 +5,7 @@ import logging
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 
 import openai
@@ -156,6 +157,22 @@ def test_only_a_cache_group_shares_prefixes(frontend):
 
     assert [cached(tenant) for tenant in ("a", "b", "c", "c", "d", "flag")] == [0, 48, 0, 48, 0, 0]
     assert [cached("a", cache_salt="x"), cached("b", cache_salt="x"), cached("d", cache_salt="x")] == [0, 48, 0]
+
+
+@pytest.mark.parametrize("through_gateway", [False, True])
+def test_a_later_tenant_of_the_same_name_or_key_gets_no_cached_prefix(tiny_llama, tmp_path, through_gateway):
+    def cached(name, *keys):
+        tenants_file(tmp_path, **{name: {"keys": [f"sk-{each}" for each in keys]}})
+        answer = ask(front, keys[-1], prompt=list(range(30, 80)), max_tokens=1).json()
+        return answer["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    settings = {"tenants": tenants_file(tmp_path, a={})}
+    with (
+        serving(tiny_llama, **{} if through_gateway else settings) as server,
+        gateway(server, **settings) if through_gateway else nullcontext(server) as front,
+    ):
+        assert [cached("a", "one"), cached("a", "one", "two")] == [0, 48], "a further key changes nothing"
+        assert [cached("a", "three"), cached("b", "one")] == [0, 0]
 
 
 def test_every_route_needs_a_key_of_the_right_role(frontend):

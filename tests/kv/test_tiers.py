@@ -2,6 +2,7 @@
 
 import errno
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,12 +14,14 @@ from octavo.engine.startup import check_settings
 from octavo.kv import tiers
 from octavo.kv.tiers import DiskTier, HostTier, TierEntry
 from tests.kv.manual_io import entry_files
+from tests.server.helpers import eventually
 
 SIZE = 4000  # one disk block, with its header
+NOW = time.time()
 
 
 def entry(number, used=None):
-    return TierEntry(bytes([number]), np.full(SIZE, number, np.uint8), number if used is None else used)
+    return TierEntry(bytes([number]), np.full(SIZE, number, np.uint8), NOW + (number if used is None else used))
 
 
 def kept(tier):
@@ -29,7 +32,7 @@ def kept(tier):
 def test_a_full_tier_evicts_the_least_recently_used(kind, tmp_path):
     tier = HostTier(10 * SIZE) if kind == "host" else DiskTier(tmp_path, 10 * 4096, "model")
     tier.put([entry(number) for number in range(10)])
-    assert tier.touch(b"\0", 50) and not tier.touch(b"absent", 50)
+    assert tier.touch(b"\0", NOW + 50) and not tier.touch(b"absent", 50)
     tier.put([entry(10)])
     assert kept(tier) == [0, *range(3, 11)]
     assert (tier.get(b"\7", SIZE) == 7).all() and tier.get(b"\1", SIZE) is None
@@ -55,6 +58,16 @@ def test_a_start_applies_a_lower_limit_and_removes_only_its_own_leftovers(tmp_pa
     DiskTier(tmp_path, 10 * 4096, "other").put([])
     assert kept(tier) == list(range(11, 20))
     assert (tmp_path / "mine.kv").exists() and not (tier.folder / "partial").exists()
+
+
+def test_entries_of_any_model_are_removed_after_a_week_without_use(tmp_path, monkeypatch):
+    monkeypatch.setattr(tiers, "_SWEEP_SECONDS", 0.01)
+    (tier := DiskTier(tmp_path, 2**20, "model")).put([entry(0), entry(1, -6 * 86400), entry(2, -8 * 86400)])
+    idle = tiers.TieredStore([DiskTier(tmp_path, 2**20, "other")])
+    eventually(lambda: kept(tier) == [0, 1])
+    tier.touch(b"\1", NOW - 8 * 86400)
+    eventually(lambda: kept(tier) == [0])
+    idle.close()
 
 
 def test_only_the_owner_can_read_entries_even_after_the_folder_was_deleted(tmp_path):

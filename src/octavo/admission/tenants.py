@@ -42,6 +42,8 @@ class Tenant:
     role: Literal["client", "metrics", "admin"] = "client"
     # Keys given by flags share one tenant's name and rate limits, but not its data. This tells them apart.
     key_id: str = field(default="", repr=False, kw_only=True)
+    # Stands for a listed tenant's first key, so that a later tenant of the same name does not get its cached prefixes.
+    key_id_of_first: str = field(default="", repr=False, compare=False, kw_only=True)
     # Of the key with which the caller came.
     key_name: str = field(default="", compare=False, kw_only=True)
     key_expires: datetime | None = field(default=None, compare=False, kw_only=True)
@@ -53,12 +55,12 @@ class Tenant:
 
     @property
     def owner(self) -> str:
-        """Identifies whose stored responses and cached prefixes the client may use."""
+        """Identifies whose stored responses, files and batches the client may use."""
         return f"key {self.key_id}" if self.key_id else f"tenant {self.name}"
 
     def namespace(self, salt: str = "") -> str:
         """The prefix cache's namespace. It starts with a length, so no salt can imitate another owner."""
-        owner = f"group {self.cache_group}" if self.cache_group else self.owner
+        owner = f"group {self.cache_group}" if self.cache_group else self.owner + self.key_id_of_first
         return f"{len(owner)} {owner} {salt}"
 
 
@@ -176,17 +178,23 @@ def _flag_keys(flag: str, keys: Sequence[str], tenant: Tenant) -> Iterator[tuple
     """The id depends only on the key, so every gateway finds the key's data on a replica, also after a restart."""
     for number, key in enumerate(keys, 1):
         digest = _digest(key, flag)
-        yield digest, replace(tenant, key_id=hashlib.sha256(digest).hexdigest()[:32], key_name=f"{flag[2:]}-{number}")
+        yield digest, replace(tenant, key_id=_key_id(digest), key_name=f"{flag[2:]}-{number}")
 
 
 def _file_keys(location: str, tenant: Tenant) -> Iterator[tuple[bytes, Tenant]]:
     """A key with no name is named after its place. A hash in the log would let a weak key be guessed."""
     names = set()
+    first = _key_id(_digest(tenant.keys[0].key, location)) if tenant.keys else ""
+    holder = replace(tenant, keys=(), key_id_of_first=first)
     for number, key in enumerate(tenant.keys, 1):
         if (name := key.name or f"key-{number}") in names:
             raise StartupError(f"{location}: two keys are named {name!r}: rename one")
         names.add(name)
-        yield _digest(key.key, location), replace(tenant, keys=(), key_name=name, key_expires=key.expires)
+        yield _digest(key.key, location), replace(holder, key_name=name, key_expires=key.expires)
+
+
+def _key_id(digest: bytes) -> str:
+    return hashlib.sha256(digest).hexdigest()[:32]
 
 
 def _digest(key: str, location: str) -> bytes:

@@ -5,11 +5,13 @@ for a correct answer, so an entry that cannot be written or read is just missing
 """
 
 import fcntl
+import functools
 import heapq
 import logging
 import os
 import stat
 import struct
+import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -35,6 +37,8 @@ _MAGIC = b"OCTAVOKV"
 _SUFFIX = ".kv"
 _DISK_BLOCK = 4096
 _EVICT_TO = 0.9  # of the limit; finding the oldest entries takes a scan, so many go at once
+# Entries hold what users wrote, so they do not stay for ever on a disk that has room, for example after a tenant's end.
+_MAX_UNUSED_SECONDS, _SWEEP_SECONDS = 7 * 86400, 3600.0
 _MAX_BACKLOG_BYTES = 256 << 20  # waiting to be written
 _STALL_SECONDS = 30.0
 _WARNING_PAUSE_SECONDS = 600.0
@@ -125,7 +129,7 @@ class DiskTier:
         self.folder = Path(parent).expanduser().absolute() / SUBFOLDER
         self._limit = limit
         self._prefix = sha256(f"{FORMAT_VERSION} {fingerprint}".encode()).hexdigest()[:32] + "-"
-        self._counted = False  # files may have been removed, or the limit lowered, since the last run
+        self._next_scan = 0.0  # files may have been removed, or the limit lowered, since the last run
         self._failing = False  # whether the latest write failed
         self._quiet_until: dict[str, float] = {}
         try:
@@ -161,9 +165,9 @@ class DiskTier:
         try:
             with self._locked_usage() as usage:
                 count = os.pread(usage, 20, 0).strip()
-                self.stats.used_bytes = int(count) if self._counted and count.isdigit() else self._make_room(0)
+                counted = time.monotonic() < self._next_scan and count.isdigit()
+                self.stats.used_bytes = int(count) if counted else self._make_room(0)
                 self._record(usage, 0)
-                self._counted = True
                 for entry in entries:
                     self._write(usage, entry)
         except OSError as error:
@@ -238,19 +242,22 @@ class DiskTier:
         self._failing = False
 
     def _make_room(self, size: int) -> int:
-        """Count the entries' bytes, evict if `size` more would not fit, and return the bytes that remain."""
-        ages = []
+        """Remove old entries, evict more if `size` bytes would not fit, and return the bytes that remain."""
+        ages, expired = [], time.time() - _MAX_UNUSED_SECONDS
         with os.scandir(self.folder) as files:
             for file in files:
                 if file.name.endswith(_SUFFIX):
                     with suppress(FileNotFoundError):  # a reader has found it damaged
-                        found = file.stat()
-                        ages.append((found.st_mtime, file.path, _size_on_disk(found.st_size)))
+                        if (found := file.stat()).st_mtime < expired:
+                            os.unlink(file.path)
+                        else:
+                            ages.append((found.st_mtime, file.path, _size_on_disk(found.st_size)))
         used = sum(each[2] for each in ages)
         if used + size > self._limit:
             for path, freed in _oldest(ages, used + size - _EVICT_TO * self._limit):
                 Path(path).unlink(missing_ok=True)
                 used -= freed
+        self._next_scan = time.monotonic() + _SWEEP_SECONDS
         return used
 
     def _write_failed(self, error: OSError) -> None:
@@ -330,7 +337,9 @@ class TieredStore:
         self.finder, self.reader, self.writer = IoThread("find"), IoThread("read"), IoThread("write")
         self._backlog: dict[bytes, Bytes] = {}
         self._queued_bytes = self._done_bytes = 0  # two counts, so that each is changed by one thread
+        self._closed = threading.Event()
         self.put([])  # applies the size limit to what is there
+        threading.Thread(target=self._keep_sweeping, name="octavo-kv-sweep", daemon=True).start()
 
     @property
     def has_room(self) -> bool:
@@ -388,8 +397,15 @@ class TieredStore:
         return True
 
     def close(self) -> None:
+        self._closed.set()
         for thread in (self.finder, self.reader, self.writer):
             thread.close()
         for tier in self.tiers:
             if isinstance(tier, HostTier):
                 tier.clear()
+
+    def _keep_sweeping(self) -> None:
+        """A write removes old entries now and then, and an idle engine makes none."""
+        while not self._closed.wait(_SWEEP_SECONDS):
+            for tier in self.tiers:
+                self.writer.submit(functools.partial(tier.put, []))

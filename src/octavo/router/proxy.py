@@ -197,6 +197,7 @@ def _params_for(ctx: RequestContext) -> wire.GatewayParams:
         weight=tenant.weight,
         cache_group=tenant.cache_group,
         key_id=tenant.key_id,
+        key_id_of_first=tenant.key_id_of_first,
         models=tenant.models,
     )
 

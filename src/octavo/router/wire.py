@@ -47,6 +47,7 @@ class GatewayParams(msgspec.Struct, omit_defaults=True):
     history: _Count = 0  # to resume: the size of the MessagePack [OpenFrame, [StepFrame, ...]] before the body
     models: tuple[str, ...] | None = None  # that the tenant may use
     background: bool = False
+    key_id_of_first: Annotated[str, msgspec.Meta(max_length=128)] = ""
 
     def header(self) -> str:
         return json.dumps(msgspec.to_builtins(self), separators=(",", ":"))  # unlike msgspec, escapes non-ASCII text
@@ -60,6 +61,7 @@ class GatewayParams(msgspec.Struct, omit_defaults=True):
             weight=self.weight,
             cache_group=self.cache_group,
             key_id=self.key_id,
+            key_id_of_first=self.key_id_of_first,
         )
 
 
