@@ -172,6 +172,15 @@ def test_a_response_in_flight_is_recorded_as_it_goes_and_only_once(frontend):
     assert [(row["requests"], row["total_tokens"]) for row in report(frontend, tenant="slow")["data"]] == [(1, 240)]
 
 
+def test_a_slow_response_that_is_not_streamed_is_recorded_through_a_gateway(replica, monkeypatch):
+    monkeypatch.setattr("octavo.server.failover._SECONDS_PER_REPORT", 0)
+    with gateway(replica) as running, ThreadPoolExecutor(1) as pool:
+        with stalled(replica.executor, after=10):
+            call = pool.submit(running.post, {"prompt": PROMPT, "ignore_eos": True, "max_tokens": 40})
+            eventually(lambda: tokens(running) >= len(PROMPT) + 9)
+        assert call.result().is_success and tokens(running) == 80
+
+
 def test_a_bad_query_is_refused_and_only_an_admin_may_ask(frontend):
     queries = ["month=2031-13", "month=2031-01&end=2031-01-05", "start=2031-02-01", "start=2029-01-01", "end=soon"]
     queries += ["month=9999-12", "tenants=a", "tenant=a&tenant=b", "group_by=team", "group_by="]
@@ -299,7 +308,8 @@ def test_gateways_share_the_record_and_catch_up_after_redis_was_down(fake, tmp_p
         with redis_at(tmp_path), started("two") as two, started("two") as sibling:
             with redis.Redis.from_url(url) as client:
                 client.hset("octavo:1:usage:b", "requests", 70)  # as an earlier release left it
-            assert [status(each) for each in (one, two, sibling)] == [200] * 3
+            for count, each in enumerate((one, two, sibling), 1):
+                assert (status(each), tokens(each)) == (200, 12 * count)
             eventually(lambda: used(one) == used(two) == 36)
             assert tokens(one) == tokens(sibling) == 36
             eventually(lambda: one.http.get("/v1/usage", headers=key("b")).json()["requests"] == 70)
@@ -315,6 +325,30 @@ def test_gateways_share_the_record_and_catch_up_after_redis_was_down(fake, tmp_p
             assert tokens(one) == tokens(two) == 60
             with started("new") as new:
                 assert status(new) == 429
+
+
+@needs_redis
+def test_gateways_cannot_overdraw_a_quota_together(replica, tmp_path, monkeypatch):
+    monkeypatch.setattr(usage, "_WRITE_INTERVAL", 10 * PATIENCE)  # so only a report copies usage to Redis
+    monkeypatch.setattr("octavo.admission.redis_limiter._TIMEOUT", PATIENCE)
+    tenants = tenants_file(tmp_path, a={"tokens_per_month": 160})
+    with (
+        redis_at(tmp_path) as url,
+        gateway(replica, tenants=tenants, redis=url, state_dir=str(tmp_path / "one")) as one,
+        gateway(replica, tenants=tenants, redis=url, state_dir=str(tmp_path / "two")) as two,
+        ThreadPoolExecutor(2) as pool,
+    ):
+        assert ask(one, "a", max_tokens=10).status_code == 200
+        with stalled(replica.executor):
+            calls = [pool.submit(ask, each, "a", max_tokens=10) for each in (one, two)]
+            eventually(lambda: len(replica.server._state.admission.in_flight) == 2)
+            for refused in (ask(each, "a", max_tokens=10) for each in (one, two)):
+                assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
+        assert [call.result().status_code for call in calls] == [200, 200]
+        assert ask(two, "a", max_tokens=10).status_code == 429
+        report(one)
+        assert tokens(two) == 150
+        assert ask(two, "a", prompt=PROMPT[:5], max_tokens=5).status_code == 200, "nothing is counted twice"
 
 
 def test_the_command_prints_a_table_and_csv_in_which_names_stay_text(fake, tmp_path, capsys):

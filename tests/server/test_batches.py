@@ -251,6 +251,23 @@ def test_after_kill_9_each_line_is_answered_once(tiny_llama, tmp_path_factory):
         assert [id for id, _ in found] == [f"r{index}" for index in range(40)]
 
 
+def test_a_line_that_is_interrupted_is_charged_once(tiny_llama, tmp_path):
+    def charged(server):
+        rows = server.http.get("/admin/usage", headers=ADMIN).json()["data"]
+        return [(row["requests"], row["completion_tokens"]) for row in rows]
+
+    settings = {"state_dir": str(tmp_path), "admin_key": ("root",), "engine": {"speculation": False}}
+    with serving(tiny_llama, **settings) as first, stalled(first.executor, after=10):
+        batch = submit(first.openai, [line(0, prompt="Fern", max_tokens=40, ignore_eos=True)])
+        eventually(lambda: any(ctx.output_tokens for ctx in list(first.server._state.admission.in_flight)))
+        assert charged(first) == [], "a crash would leave this in the record"
+        first.server.drain()
+        eventually(first.server._stopped.is_set)
+    with serving(tiny_llama, **settings) as second:
+        assert finished(second.openai, batch).status == "completed"
+        assert charged(second) == [(1, 40)]
+
+
 def test_a_server_stops_without_waiting_for_a_batch_and_resumes_it(tiny_llama):
     with serving(tiny_llama, shutdown_timeout=10.0 * PATIENCE) as first:
         assert submit(first.openai, [line(0, model="absent")]).errors.data[0].code == "model_not_found"

@@ -213,7 +213,10 @@ class AdmissionController:
         """A request is charged only if it was served, or if its client disconnected after it was admitted."""
         name, held = ctx.tenant.name, self.in_flight[ctx]
         admitted = held.in_pool and not (held.waiter and held.waiter.cancelled()) and not ctx.awaits_count
-        if ctx.first_token is not None or ctx.outcome == "ok" or (ctx.outcome == "disconnected" and admitted):
+        served = ctx.first_token is not None or ctx.outcome == "ok" or (ctx.outcome == "disconnected" and admitted)
+        if ctx.background:  # a line that fails or is interrupted runs again, and must not be charged twice
+            served = ctx.outcome == "ok" or (served and ctx.outcome == "budget_spent")
+        if served:
             usage = TenantUsage(1, 0, ctx.prompt_tokens, ctx.cached_tokens, ctx.output_tokens)
         else:
             usage = TenantUsage(refused_requests=int(ctx.outcome in REJECTION_REASONS))

@@ -62,3 +62,12 @@ def shutting_down() -> RequestRejected:
 def budget_spent() -> RequestRejected:
     message = "the tenant's rate limit or quota ran out during this response: try again later"
     return RequestRejected(429, "budget_spent", message)
+
+
+def quota_reserved(name: str, limit: int, tokens: int) -> RequestRejected:
+    """`name` is the quota's field in the tenants file."""
+    message = (
+        f"this request needs {tokens} tokens, but other requests have reserved or just used what remains of the quota "
+        f"of {limit} {name.replace('_', ' ')}: try again shortly, or lower max_tokens"
+    )
+    return RequestRejected(429, name, message, retry_after(1))

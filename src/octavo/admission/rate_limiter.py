@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from octavo.admission.context import RequestContext, RequestCost
-from octavo.admission.errors import RequestRejected, retry_after
+from octavo.admission.errors import RequestRejected, quota_reserved, retry_after
 from octavo.admission.tenants import Tenant
-from octavo.admission.usage import UsageRecord
+from octavo.admission.usage import QuotaClaim, UsageRecord
 
 # A request with no max_tokens reserves its output in steps. Both are tokens per choice.
 _INITIAL_RESERVATION, _RESERVATION_STEP = 128, 64
@@ -28,6 +28,9 @@ class Charge(NamedTuple):
     requests: int = 0
     slots: int = 0  # 1 takes one of the tenant's `max_concurrent` slots, and -1 releases it
     forced: bool = False  # already spent, so it applies even if it overdraws a bucket
+    claim: QuotaClaim | None = (
+        None  # includes `tokens`. It is checked even if the charge is forced, unless that settles
+    )
 
 
 class Balance(NamedTuple):
@@ -124,7 +127,6 @@ class Reservation:
         """Raise as `acquire` would, but keep nothing reserved."""
         await self._charge_initial()
         await self.settle(TenantUsage())
-        self._record.reserve(self._ctx, 0)
 
     async def acquire(self) -> None:
         ctx = self._ctx
@@ -161,7 +163,9 @@ class Reservation:
             with suppress(RequestRejected):  # `adjust_prompt` has raised it
                 await task
         owed = usage.prompt_tokens + usage.completion_tokens - self._reserved
-        charge = Charge(self._ctx.id, owed, requests=usage.requests - 1, slots=-1, forced=True)
+        self._record.reserve(self._ctx, 0)
+        claim = self._record.claim(self._ctx.tenant)
+        charge = Charge(self._ctx.id, owed, requests=usage.requests - 1, slots=-1, forced=True, claim=claim)
         await self._limiter.charge(self._ctx.tenant, charge)
 
     def _max_reservation(self) -> float:
@@ -192,7 +196,7 @@ class Reservation:
         if charge.tokens > 0:
             self._record.check(ctx, total)
         self._record.reserve(ctx, total)
-        balance = await self._limiter.charge(ctx.tenant, charge)
+        balance = await self._limiter.charge(ctx.tenant, charge._replace(claim=self._record.claim(ctx.tenant)))
         if balance.exceeded:
             self._record.reserve(ctx, self._reserved)
         else:
@@ -235,6 +239,8 @@ def _rate_limit_error(tenant: Tenant, tokens: int, balance: Balance) -> RequestR
             f"{tenant.tokens_per_minute} tokens per minute: shorten the prompt, or lower max_tokens"
         )
         return RequestRejected(429, "never_fits", message, headers | {"x-should-retry": "false"})
+    if balance.exceeded in ("tokens_per_day", "tokens_per_month"):
+        return quota_reserved(balance.exceeded, limit, tokens)
     if balance.exceeded == "max_concurrent":
         seconds, cause = 1.0, f"the limit of {limit} concurrent requests is reached"
     elif balance.exceeded == "requests_per_minute":

@@ -13,17 +13,38 @@ from redis.exceptions import RedisError
 
 from octavo.admission.rate_limiter import Balance, Charge, RateLimiter, TenantUsage
 from octavo.admission.tenants import Tenant
+from octavo.admission.usage_file import periods_of
 from octavo.core.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1  # of the keys and values in Redis
+RECORD_PREFIX = f"octavo:{FORMAT_VERSION}:record:"  # of the keys of the record of usage
 
 _TIMEOUT = 1.0
 _RENEWAL_INTERVAL = 1.0
-_LEASE_SECONDS = 15  # the concurrency slots of a server that dies are free again after this
+_LEASE_SECONDS = 15  # the concurrency slots and quota claims of a server that dies are free again after this
 _MAX_PENDING_RELEASES = 4096  # slots beyond this stay taken until their leases expire
 
+# A tenant's claims map each server to [serial, tokens, the end of the lease].
+CLAIM_FUNCTIONS = f"""
+local function store_claim(key, server, serial, tokens)
+    if tonumber(serial) > cjson.decode(redis.call('HGET', key, server) or '[0]')[1] then
+        local ends = redis.call('TIME')[1] + {_LEASE_SECONDS}
+        redis.call('HSET', key, server, string.format('[%s,%s,%d]', serial, tokens, ends))
+        redis.call('EXPIRE', key, {_LEASE_SECONDS})
+    end
+end
+local function claims_of_others(key, server, now)
+    local claims, sum = redis.call('HGETALL', key), 0
+    for i = 1, #claims, 2 do
+        local claim = cjson.decode(claims[i + 1])
+        if claim[3] < now then redis.call('HDEL', key, claims[i])
+        elseif claims[i] ~= server then sum = sum + claim[2] end
+    end
+    return sum
+end
+"""
 # `RateLimiter.charge` as an atomic script, on Redis's clock. Slots are a sorted set, scored by the end of their lease.
 _CHARGE_SCRIPT = """
 local request_id, tokens, requests, slots = ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[3]), tonumber(ARGV[4])
@@ -35,8 +56,15 @@ local minutes = math.max(0, now - (tonumber(stored[3]) or now)) / 60
 local used_tokens = math.max(0, (tonumber(stored[1]) or 0) - minutes * max_tokens)
 local used_requests = math.max(0, (tonumber(stored[2]) or 0) - minutes * max_requests)
 redis.call('ZREMRANGEBYSCORE', KEYS[2], '-inf', now)
-local exceeded = ''
-if forced then
+local exceeded, server = '', ARGV[10]
+if server and tokens > 0 and slots >= 0 then
+    local claimed = claims_of_others(KEYS[3], server, now) + ARGV[12]
+    for i, name in ipairs({'tokens_per_day', 'tokens_per_month'}) do
+        local quota, used = tonumber(ARGV[13 + i]), redis.call('HGET', KEYS[3 + i], ARGV[13]) or 0
+        if quota > 0 and used + claimed > quota then exceeded = name end
+    end
+end
+if forced or exceeded ~= '' then
 elseif slots > 0 and max_slots > 0 and redis.call('ZCARD', KEYS[2]) >= max_slots then
     exceeded = 'max_concurrent'
 elseif requests > 0 and max_requests > 0 and used_requests + requests > max_requests then
@@ -51,6 +79,7 @@ if exceeded == '' then
     redis.call('EXPIRE', KEYS[1], 86400)
     if slots > 0 and max_slots > 0 then redis.call('ZADD', KEYS[2], now + lease, request_id) end
     if slots < 0 then redis.call('ZREM', KEYS[2], request_id) end
+    if server then store_claim(KEYS[3], server, ARGV[11], ARGV[12]) end
 end
 return {exceeded, tostring(max_tokens - used_tokens), tostring(max_requests - used_requests)}
 """
@@ -71,7 +100,7 @@ class RedisRateLimiter(RateLimiter):
     def __init__(self, url: str) -> None:
         super().__init__()
         self._redis = connect(url)
-        self._script = self._redis.register_script(_CHARGE_SCRIPT)
+        self._script = self._redis.register_script(CLAIM_FUNCTIONS + _CHARGE_SCRIPT)
         self._leases: dict[str, Tenant] = {}  # the slots that this server holds, by request id
         self._pending_releases: deque[tuple[str, Tenant]] = deque(maxlen=_MAX_PENDING_RELEASES)  # while Redis is down
 
@@ -82,6 +111,10 @@ class RedisRateLimiter(RateLimiter):
         amounts = (charge.tokens, charge.requests, charge.slots)
         keys = [_key(tenant, "spent"), _key(tenant, "slots")]
         args: list[Any] = [charge.request_id, *amounts, int(charge.forced), *limits, _LEASE_SECONDS]
+        if claim := charge.claim:
+            keys += [claims_key(tenant.name), *map(totals_key, periods_of(claim.day))]
+            quotas = (tenant.tokens_per_day or 0, tenant.tokens_per_month or 0)
+            args += [claim.server, claim.serial, claim.tokens, tenant.name, *quotas]
         result = await self._try_redis(lambda: self._script(keys, args)) if self.shared else None
         if result:
             balance = Balance(result[0].decode() or None, float(result[1]), float(result[2]))
@@ -140,6 +173,14 @@ class RedisRateLimiter(RateLimiter):
                 logger.warning("Redis is down (%s), so this server applies rate limits locally", cause)
             self.shared = False
             return None
+
+
+def claims_key(tenant: str) -> str:
+    return f"{RECORD_PREFIX}claims:{tenant}"
+
+
+def totals_key(period: str) -> str:
+    return f"{RECORD_PREFIX}totals:{period}"
 
 
 def _key(tenant: Tenant, kind: str) -> str:

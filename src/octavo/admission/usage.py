@@ -2,12 +2,15 @@
 
 Requests only touch counters in memory. Twice a second, a thread adds those to the SQLite file, and with --redis the
 file's changed rows are copied there. A tenant has used what the file holds, plus what is still in memory, plus what
-Redis last reported of the other servers.
+Redis last reported of the other servers. What a server has reserved, or has used but not copied yet, is its
+`QuotaClaim`. Redis checks the claims of all servers together, in the call that charges the rate limits.
 """
 
 import asyncio
+import itertools
 import logging
 import math
+import secrets
 import sqlite3
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Callable
@@ -18,7 +21,7 @@ from datetime import date, datetime, time, timedelta, timezone
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from octavo.admission.context import RequestContext
-from octavo.admission.errors import RequestRejected, retry_after
+from octavo.admission.errors import RequestRejected, quota_reserved, retry_after
 from octavo.admission.tenants import Tenant
 from octavo.admission.usage_file import Totals, UsageCounts, UsageFile, UsageKey, UsageRow, periods_of, totals_of
 from octavo.config.server_settings import FrontendSettings
@@ -47,6 +50,15 @@ class Quota(NamedTuple):
     limit: int
     used: int
     resets: datetime
+
+
+class QuotaClaim(NamedTuple):
+    """A server's tokens of one tenant that the totals in Redis do not have yet. It replaces the earlier claim."""
+
+    server: str
+    serial: int  # calls to Redis may overtake each other
+    tokens: int
+    day: str
 
 
 @dataclass(slots=True)
@@ -80,6 +92,10 @@ class UsageRecord:
         self._unwritten: dict[UsageKey, UsageCounts] = defaultdict(UsageCounts)
         self._own_totals = self._file.totals(_today())  # including what is unwritten
         self._other_totals: Totals = Counter()  # of the other servers
+        # Tokens by tenant name since this server started: all, those in the file, and those in Redis.
+        self._recorded, self._written, self._shared = Counter[str](), Counter[str](), Counter[str]()
+        self._server, self._serials = secrets.token_hex(8), itertools.count(1)
+        self._claimants: set[str] = set()  # the tenants that may have a claim in Redis
         self._asked_redis = asyncio.Event()
         self._write_lock, self._share_lock = asyncio.Lock(), asyncio.Lock()
 
@@ -124,14 +140,20 @@ class UsageRecord:
             return
         spent = [each for each in short if tokens > each.limit - each.used]
         quota = (spent or short)[-1]  # the month, if both are short, since it resets last
+        if not spent:
+            raise quota_reserved(quota.name, quota.limit, tokens)
         remaining, limit = max(0, quota.limit - quota.used), f"{quota.limit} {quota.name.replace('_', ' ')}"
         message = f"this request needs {tokens} tokens, and {remaining} remain of the quota of {limit}"
-        if not spent:
-            message += ", but requests in flight have reserved them: try again shortly, or lower max_tokens"
-            raise RequestRejected(429, quota.name, message, retry_after(1))
         message += f": ask for fewer, have the quota raised, or wait until {quota.resets:%Y-%m-%d %H:%M} UTC"
         headers = retry_after((quota.resets - now()).total_seconds()) | {"x-should-retry": "false"}
         raise RequestRejected(429, quota.name, message, headers)
+
+    def claim(self, tenant: Tenant) -> QuotaClaim | None:
+        """None unless the tenant has a quota that other servers share."""
+        if not (self._redis and (tenant.tokens_per_day or tenant.tokens_per_month)):
+            return None
+        self._claimants.add(tenant.name)
+        return self._claim(tenant.name)
 
     async def wait_until_known(self, tenant: Tenant) -> None:
         """A server that has just started must hear from Redis what the others have used."""
@@ -165,6 +187,10 @@ class UsageRecord:
             logger.error("The latest usage is lost, because %s cannot be written (%s)", self._file.path, error)
         self._file.close()
 
+    def _claim(self, name: str) -> QuotaClaim:
+        tokens = self._unspent[name] + self._recorded[name] - self._shared[name]
+        return QuotaClaim(self._server, next(self._serials), tokens, _today())
+
     def _used(self, period: str, tenant: Tenant) -> int:
         return self._own_totals[period, tenant.name] + self._other_totals[period, tenant.name]
 
@@ -184,6 +210,7 @@ class UsageRecord:
         account.recorded = counts
         self._unspent[ctx.tenant.name] += account.unspent - before
         self._unwritten[account.key] = self._unwritten[account.key].plus(change)
+        self._recorded[ctx.tenant.name] += change.tokens
         for period in periods_of(account.key.day):
             self._own_totals[period, ctx.tenant.name] += change.tokens
 
@@ -196,9 +223,9 @@ class UsageRecord:
     async def _write(self) -> None:
         async with self._write_lock:
             for ctx, account in self._accounts.items():  # so that a crash does not lose a long response
-                if ctx.first_token is not None:
+                if ctx.first_token is not None and not ctx.background:  # a batch's line would run again
                     self._record(ctx, account, UsageCounts(1, ctx.prompt_tokens, ctx.cached_tokens, ctx.output_tokens))
-            rows, self._unwritten = self._unwritten, defaultdict(UsageCounts)
+            rows, self._unwritten, recorded = self._unwritten, defaultdict(UsageCounts), self._recorded.copy()
             try:
                 totals = await self._in_thread(self._file.add, rows, _today())
             except sqlite3.Error as error:
@@ -209,7 +236,7 @@ class UsageRecord:
                 self.write_error = str(error)
                 raise
             totals.update(totals_of(self._unwritten.items()))
-            self._own_totals = totals
+            self._own_totals, self._written = totals, recorded
             if self.write_error:
                 self.write_error = None
                 logger.warning("Usage is written to %s again", self._file.path)
@@ -234,12 +261,17 @@ class UsageRecord:
         if not self._redis:
             return
         async with self._share_lock:
+            written = self._written
             while True:
                 since, day = await self._redis.revision(), _today()
                 changes = await self._in_thread(self._file.changes, since, _ROWS_PER_CALL, day)
                 stored = not changes.rows or await self._redis.store(since, changes.rows)
                 if stored and len(changes.rows) < _ROWS_PER_CALL:
                     break
+            self._shared = written
+            if claims := {name: self._claim(name) for name in self._claimants}:
+                self._claimants = {name for name, claim in claims.items() if claim.tokens}
+                await self._redis.renew(claims)
             self._other_totals = await self._redis.totals(day) - changes.totals
 
     async def _in_thread(self, function: Callable[..., _Result], *args: Any) -> _Result:

@@ -1,5 +1,6 @@
 """A replica's side of `wire`: writing a response as frames, and resuming one that another replica began."""
 
+import time
 from array import array
 from typing import cast, get_args
 
@@ -15,7 +16,8 @@ from octavo.protocols.errors import HttpError
 from octavo.router import wire
 from octavo.text.prompts import require_token_ids
 
-_TOKENS_PER_REPORT = 16  # of a response that is not streamed, which the gateway still has to rate-limit
+# The gateway has to rate-limit and record a response that is not streamed too. It hears of it after either of these.
+_TOKENS_PER_REPORT, _SECONDS_PER_REPORT = 16, 0.25
 _PLACEHOLDER_LOGPROBS = TokenLogprobs(0.0, 1, (), ())
 
 
@@ -25,6 +27,7 @@ class FrameWriter:
     def __init__(self, writer: ResponseWriter, states: list[RequestState]) -> None:
         self._writer, self._states = writer, states
         self._sent = {state: len(state.token_ids) for state in states}
+        self._report_due: dict[RequestState, float] = {}
 
     def open(self, ctx: RequestContext) -> bytes:
         seeds, cap = [state.seed for state in self._states], ctx.headers.get(CAP_HEADER)
@@ -39,8 +42,11 @@ class FrameWriter:
     def chunk(self, state: RequestState) -> bytes:
         sent, streaming = self._sent[state], self._writer.streaming
         count = len(state.token_ids) - sent
-        if not streaming and sent and count < _TOKENS_PER_REPORT and not state.finish_reason:
-            return b""
+        if not streaming:
+            now = time.monotonic()
+            if count < _TOKENS_PER_REPORT and now < self._report_due.get(state, now) and not state.finish_reason:
+                return b""
+            self._report_due[state] = now + _SECONDS_PER_REPORT
         self._sent[state] += count
         if not streaming:
             return wire.frame(wire.STEP, count, None)
