@@ -1,5 +1,6 @@
 """Sizing and refusals, on pretended cards."""
 
+from dataclasses import replace
 from itertools import pairwise
 from types import SimpleNamespace
 from unittest import mock
@@ -13,7 +14,7 @@ pytest.importorskip("triton")
 import torch
 import triton
 
-from octavo.backends.cuda.gpu import Gpu, buckets, find_gpu, step_memory
+from octavo.backends.cuda.gpu import CudaGraphs, Gpu, buckets, find_gpu, step_memory
 from octavo.backends.cuda.layout import bytes_needed, choose_bits
 from octavo.backends.cuda.memory import memory_requirements_on
 from octavo.backends.cuda.weights import quantize, read_quantized
@@ -186,3 +187,13 @@ def test_buckets_ascend_to_the_limit_and_pad_little(most):
     sizes = buckets(most)
     assert sizes[0] == 1 and sizes[-1] == most
     assert all(0 < larger - smaller <= max(8, smaller // 4) for smaller, larger in pairwise(sizes))
+
+
+def test_the_capture_stream_runs_nothing_outside_a_capture():
+    """Or else its cuBLAS workspace lies outside the graphs' pool, and goes with a drafter's or other model's graphs."""
+    with mock.patch("torch.cuda") as cuda, mock.patch("octavo.backends.cuda.gpu._capture_stream"):
+        CudaGraphs(replace(card(90), device=torch.device("cuda")), {1: cuda.launch, 8: cuda.launch})
+    calls = [name.rpartition(".")[2] for name, *_ in cuda.mock_calls]
+    entered, left = calls.index("__enter__"), calls.index("__exit__")
+    assert calls[:entered].count("launch") == 2
+    assert calls[entered + 1 : left] == ["CUDAGraph", "capture_begin", "launch", "capture_end"] * 2

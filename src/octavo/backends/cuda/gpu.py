@@ -208,12 +208,13 @@ def _capture(gpu: Gpu, launches: dict[int, Callable[[], None]]) -> dict[int, Cal
     replays: dict[int, Callable[[], None]] = {}
     pool = torch.cuda.graph_pool_handle()
     gc.collect()  # freeing an older graph during a capture would invalidate it
+    # cuBLAS loads its kernels on first use, which a capture does not allow. This must not run on the capture stream:
+    # torch frees that stream's cuBLAS workspace with any graph, and only the pool keeps it mapped for the other graphs.
+    for launch in launches.values():
+        launch()
     torch.cuda.synchronize(gpu.device)
+    torch.cuda.empty_cache()
     with torch.cuda.stream(_capture_stream(gpu.device)):
-        for launch in launches.values():
-            launch()  # cuBLAS loads its kernels on first use, which a capture does not allow
-        torch.cuda.synchronize(gpu.device)
-        torch.cuda.empty_cache()
         for rows, launch in launches.items():
             graph = torch.cuda.CUDAGraph()
             graph.capture_begin(pool, capture_error_mode="thread_local")
