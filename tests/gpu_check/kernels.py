@@ -248,6 +248,7 @@ def paged_attention(
     On a card, the blocks lie beyond the first 2**31 elements of the cache. All others hold NaN.
     """
     block_size, far, prefix = 16, 5000 if gpu.real else 150, 272
+    piece = 500 if gpu.real else 16  # rows of the reference: all scores at once would exceed a part's share of the card
     spans = [(far, 1), (37, 21), (0, 3), (prefix, 1), (prefix + 5, 3), (prefix + 20, 1), (prefix + 1, 2)]
     widest = max(far, prefix + 32) // block_size + 1
     base = (
@@ -297,8 +298,9 @@ def paged_attention(
         rope_and_cache(gpu, op, padded, (), rope_tables, step, cache)
         if attend:
             wanted = [
-                reference.attention(op, sequences[owner][: start + n], start, (), sink_logits)
+                reference.attention(op, sequences[owner][: min(at + piece, start + n)], at, (), sink_logits)
                 for owner, start, n in chosen
+                for at in range(start, start + n, piece)
             ]
             got = attention.attend(gpu, op, padded, cache, step, tiles, tile_rows, parts, sink_logits)[:rows]
             expect_close(got, torch.cat(wanted), _TOLERANCE[dtype] + _KV_TOLERANCE[format], f"attention over {chosen}")

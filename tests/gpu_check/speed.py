@@ -116,6 +116,8 @@ def profile(engine, workload):
         serve(engine, workload)
     events = (e for e in profiler.profiler.kineto_results.events() if e.device_type().name == activity.name)
     spans = sorted((event.start_ns(), event.end_ns(), event.name()[:60]) for event in events)
+    if not spans:  # the measurements still stand
+        return "none, because the profiler cannot trace this card"
     times, busy_until = Counter(), spans[0][0]
     for start, end, name in spans:
         times["idle"] += max(start - busy_until, 0) / 1e6
