@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 
 from octavo import LLM, SamplingParams
 from octavo.core import cancellation
-from octavo.engine import input_processor
+from octavo.engine import input_processor, params_resolver
 from octavo.engine.client import EngineClient
 from octavo.protocols import openai_writer
 from octavo.sampling import penalties
@@ -196,7 +196,7 @@ def test_a_shared_table_of_biases_draws_what_a_list_does(tiny_llama, monkeypatch
     params = SamplingParams(n=4, seed=1, max_tokens=12, logit_bias=biases, stop_token_ids=[7], **extra)
     llm, outputs = LLM(tiny_llama, device="cpu", threads=1), []
     for most_listed in (0, VOCABULARY):
-        monkeypatch.setattr(input_processor, "_MAX_LISTED_BIASES", most_listed)
+        monkeypatch.setattr(params_resolver, "_MAX_LISTED_BIASES", most_listed)
         monkeypatch.setattr(penalties, "_MAX_LISTED_BANS", most_listed)
         outputs.append(llm.generate("A fern, a fern, a fern", params, use_tqdm=False)[0].outputs)
     assert outputs[0] == outputs[1]

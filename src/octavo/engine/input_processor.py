@@ -5,17 +5,13 @@ has been admitted, `build_requests` builds each frozen `Request`.
 """
 
 import itertools
-import logging
 import math
 import random
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property, partial
-from numbers import Integral
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal
-
-import numpy as np
 
 from octavo.config.settings import EngineSettings
 from octavo.core.batch import Floats
@@ -35,14 +31,9 @@ from octavo.engine.inputs import (
 from octavo.engine.lora import LoRARegistry
 from octavo.engine.output_constraints import ConstraintsBuilder, with_tool_grammar
 from octavo.engine.output_processor import RequestState, ResolvedParams
+from octavo.engine.params_resolver import ParamsResolver
 from octavo.engine.pooling import Pooler, PoolingJob
-from octavo.engine.sampling_params import (
-    GREEDY_BELOW,
-    MAX_CHOICES,
-    MAX_PROMPT_TOKENS,
-    GenerationDefaults,
-    SamplingParams,
-)
+from octavo.engine.sampling_params import MAX_CHOICES, MAX_PROMPT_TOKENS, GenerationDefaults, SamplingParams
 from octavo.engine.transcription import Transcriber, Transcription, TranscriptionInput
 from octavo.models.config import PoolingTask
 from octavo.text.images import ImageTokens
@@ -54,17 +45,9 @@ from octavo.text.tokenizer import Tokenizer, require_text
 if TYPE_CHECKING:
     from octavo.media.image_loader import ImageLoader
 
-logger = logging.getLogger(__name__)
-
-MAX_CACHE_SALT = 1024
 MAX_PROMPT_LOGPROBS = 1 << 22  # over all the choices of one input
-MAX_CHOICES_WITH_LOGPROB_TOKEN_IDS = 16
 MAX_COUNTED_TOKENS = 1 << 20  # of a text that is only tokenized
 
-_MIN_TEMPERATURE = 0.01
-_MAX_LOGIT_BIAS = 100.0
-_MAX_LISTED_BIASES = 512  # each choice copies the list, so more biases go into one shared table
-_TINY, _HUGE = 1e-30, 1e30  # samplers work in float32, where values beyond these would round to zero or overflow
 _POOLING_PARAMS = SamplingParams(detokenize=False, max_tokens=0)
 
 Task = Literal["generate", "score", "transcribe", PoolingTask]
@@ -139,11 +122,7 @@ class InputProcessor:
         self._transcriber = transcriber
         self._recurrent = recurrent
         self._constraints = ConstraintsBuilder(tokenizer, vocabulary, settings)
-        declared = {*defaults.eos_ids, tokenizer.eos_token_id}
-        self._eos_ids = frozenset(id for id in declared if id is not None and 0 <= id < vocabulary)
-        self._max_logprobs = vocabulary if settings.max_logprobs < 0 else settings.max_logprobs
-        self._uses_priority = settings.scheduling_policy == "priority"
-        self._warn_once = cache(logger.warning)
+        self._params = ParamsResolver(defaults, settings, vocabulary, tokenizer.eos_token_id)
         self._seeds = random.Random(settings.seed)
         self._request_ids = map(str, itertools.count())
 
@@ -242,13 +221,14 @@ class InputProcessor:
     ) -> ProcessedInput:
         # The cheap checks come first, so that a bad request is rejected before it is tokenized.
         self._require_generation()
-        params = self._sampling_params(source)
+        params = self._params.with_defaults(source)
         max_tokens = None if params.max_tokens is None else _min_limit(params.max_tokens, cap)
         if source.max_tokens_field and (max_tokens or 0) > self.context:
             name = source.max_tokens_field
             message = f"{name} must be at most the maximum context length, {self.context}, not {max_tokens}"
             raise InvalidRequestError(message, name)
-        resolved = self._resolve(source, params, adapter)
+        infill = self.infill if isinstance(source.prompts[0], InfillInput) else None
+        resolved = self._params.resolve(source, params, adapter, infill.stop_ids if infill else ())
 
         param = "messages" if isinstance(source.prompts[0], ChatInput) else "multi_modal_data"
         load_images = partial(self._load_images, load_images, resolved.cache_salt, param)
@@ -282,7 +262,7 @@ class InputProcessor:
             raise UnsuitableModelError(
                 "this model generates text: name or serve an embedding model, or add --runner pooling", "model"
             )
-        resolved, num_queries = ResolvedParams(priority=self._priority(source.priority)), 0
+        resolved, num_queries = ResolvedParams(priority=self._params.priority(source.priority)), 0
         if isinstance(source, EmbeddingInput):
             pooler.require_task(source.task)
             texts = pooler.tokenize_inputs(source.inputs, source.params, source.add_special_tokens, source.chunked)
@@ -302,93 +282,12 @@ class InputProcessor:
     def _process_transcription(self, source: TranscriptionInput) -> ProcessedInput:
         if self._transcriber is None:
             raise UnsuitableModelError("this model does not take audio: name or serve a Whisper model", "model")
-        source.priority = self._priority(source.priority)
+        source.priority = self._params.priority(source.priority)
         return ProcessedInput(transcription=Transcription(self._transcriber, source))
 
     def _require_generation(self) -> None:
         if self._pooler:
             raise UnsuitableModelError("this is a pooling model: use it to embed, classify, score or rerank", "model")
-
-    def _sampling_params(self, source: GenerationInput) -> SamplingParams:
-        if isinstance(source.sampling, SamplingParams):
-            source.sampling.validate()  # it may have been changed since it was made
-            return source.sampling
-        self._num_logprobs(source.sampling.get("logprobs"), source.logprobs_field)  # to fail under the caller's name
-        return SamplingParams(**{**self.defaults.sampling, "max_tokens": self.defaults.max_tokens, **source.sampling})
-
-    def _resolve(self, source: GenerationInput, params: SamplingParams, adapter: LoRAAdapter | None) -> ResolvedParams:
-        salt = source.cache_salt
-        if salt is not None and not 0 < len(require_text(salt, "cache_salt")) <= MAX_CACHE_SALT:
-            raise InvalidRequestError(f"cache_salt must have 1 to {MAX_CACHE_SALT} characters", "cache_salt")
-        stop_ids = frozenset(require_token_ids(params.stop_token_ids or (), self.vocabulary, "stop_token_ids"))
-        if not params.ignore_eos:
-            stop_ids |= self._eos_ids
-            if isinstance(source.prompts[0], InfillInput) and self.infill:
-                stop_ids |= frozenset(self.infill.stop_ids)
-        logprobs = self._num_logprobs(params.logprobs, source.logprobs_field)
-        if params.logprob_token_ids:
-            self._check_logprob_token_ids(params.logprob_token_ids, source.num_choices)
-            logprobs = self.vocabulary  # samplers report only the top tokens, so `RequestState` picks from all
-        return ResolvedParams(
-            sampling=self._sampling_fields(params) | {"penalty_window": source.penalty_window},
-            n=int(params.n),
-            min_tokens=int(params.min_tokens),
-            stop_ids=stop_ids,
-            logprobs=logprobs,
-            prompt_logprobs=self._num_logprobs(params.prompt_logprobs, "prompt_logprobs"),
-            cache_salt=salt or "",
-            priority=self._priority(source.priority),
-            adapter=adapter,
-        )
-
-    def _priority(self, priority: object) -> int:
-        if not (isinstance(priority, Integral) and -(2**63) <= int(priority) < 2**63):
-            raise InvalidRequestError("priority must be a 64-bit integer; lower goes first", "priority")
-        if priority and not self._uses_priority:
-            self._warn_once("Requests carry a priority, which has no effect without --scheduling-policy priority")
-        return int(priority) if self._uses_priority else 0
-
-    def _num_logprobs(self, requested: int | None, param: str) -> int | None:
-        if requested is None:
-            return None
-        count = self.vocabulary if requested == -1 else int(requested)
-        if not 0 <= count <= self._max_logprobs:
-            raise InvalidRequestError(
-                f"{param} must be from 0 to {self._max_logprobs} (see --max-logprobs), not {requested}", param
-            )
-        return min(count, self.vocabulary)
-
-    def _check_logprob_token_ids(self, ids: list[int], num_choices: int) -> None:
-        require_token_ids(ids, self.vocabulary, "logprob_token_ids")
-        if num_choices > MAX_CHOICES_WITH_LOGPROB_TOKEN_IDS:
-            raise InvalidRequestError(
-                f"logprob_token_ids takes at most {MAX_CHOICES_WITH_LOGPROB_TOKEN_IDS} choices: split the request",
-                "logprob_token_ids",
-            )
-
-    def _sampling_fields(self, params: SamplingParams) -> dict[str, Any]:
-        """The fields of `SamplingConfig` that all choices share."""
-        biases = params.logit_bias or {}
-        biased = require_token_ids(biases, self.vocabulary, "logit_bias")
-        clamped = (_clamp(bias, -_MAX_LOGIT_BIAS, _MAX_LOGIT_BIAS) for bias in biases.values())
-        fields: dict[str, Any] = {
-            "presence_penalty": float(params.presence_penalty),
-            "frequency_penalty": float(params.frequency_penalty),
-            "repetition_penalty": _clamp(params.repetition_penalty, _TINY, _HUGE),
-        }
-        if len(biased) <= _MAX_LISTED_BIASES:
-            fields["logit_bias"] = tuple(sorted(zip(biased, clamped, strict=True)))
-        else:
-            table = fields["bias_table"] = np.zeros(self.vocabulary, np.float32)
-            table[list(biased)] = list(clamped)
-        if params.temperature < GREEDY_BELOW:
-            return fields
-        return fields | {
-            "temperature": max(float(params.temperature), _MIN_TEMPERATURE),
-            "top_p": _clamp(params.top_p, _TINY, 1),
-            "top_k": int(params.top_k) if 0 < params.top_k < self.vocabulary else 0,
-            "min_p": float(params.min_p),
-        }
 
     def _load_images(
         self, load: LoadImages | None, cache_salt: str, param: str, sources: Sequence[object]
@@ -518,7 +417,3 @@ def _check_totals(prompts: Sequence[Prompt], n: int, prompt_logprobs: int | None
 
 def _min_limit(*limits: int | None) -> int:
     return int(min(limit for limit in limits if limit is not None))
-
-
-def _clamp(value: float, low: float, high: float) -> float:
-    return float(min(max(value, low), high))
