@@ -198,6 +198,8 @@ class FakeExecutor:
 class FakeEncoder:
     """An item's data is its output. Each takes `parts` parts of `seconds`."""
 
+    cache_bytes = 256 << 20
+
     def __init__(self, fake, parts=3, seconds=0.004):
         self.fake, self.parts, self.seconds, self.encoded = fake, parts, seconds, 0
 

@@ -25,7 +25,7 @@ class LoadedEncoder:
     """A `MediaEncoder` with an executor for each stage."""
 
     def __init__(self, encoder: Encoder, weights: WeightSource, stages: Mapping[str, Executor]) -> None:
-        self._encoder, self._stages = encoder, stages
+        self._encoder, self._stages, self.cache_bytes = encoder, stages, encoder.cache_bytes
         self._arrays = {weight: weights.read(weight.name, weight.shape).to_float32() for weight in encoder.arrays}
 
     def encode(self, data: NDArray[Any]) -> Generator[None, None, Floats]:

@@ -30,6 +30,8 @@ ProcessedImage = tuple[str | MediaItem, ...]
 
 
 class MediaEncoder(Protocol):
+    cache_bytes: int  # of recent outputs that are worth keeping
+
     def encode(self, data: NDArray[Any], /) -> Generator[None, None, Floats]:
         """Returns a row for each placeholder. It yields often, so that steps can run in between.
 

@@ -60,7 +60,7 @@ class EngineCore:
         self._scheduler = Scheduler(executor.capacity, settings, self._cost, proposer)
         self._offloader = open_offloader(executor, settings, self._scheduler.kv_cache, clock)
         encoder = executor.encoder if isinstance(executor, CompositeExecutor) else None
-        self._encoder = encoder and EncoderRunner(encoder, self._scheduler, clock, executor.capacity.encoder_length > 0)
+        self._encoder = encoder and EncoderRunner(encoder, self._scheduler, clock)
         self._sampling_metadata = SamplingMetadataBuilder(executor.capacity.sequences)
         self._bitmasks = BitmaskBuilder(self._overlaps)
         self._in_flight: deque[_InFlightStep] = deque()  # oldest first; only a pipeline has several

@@ -15,8 +15,6 @@ from octavo.scheduler.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
 
-_CACHE_BYTES = 256 << 20
-_AUDIO_CACHE_BYTES = 8 << 20  # only a retry needs a window again
 _MAX_SECONDS = 0.1  # between two steps, so that arrivals and aborts are seen even when nothing decodes
 
 _Key = tuple[str, bytes]  # the cache namespace, which keeps tenants apart, and the item's digest
@@ -28,8 +26,8 @@ class _Job(NamedTuple):
 
 
 class EncoderRunner:
-    def __init__(self, encoder: MediaEncoder, scheduler: Scheduler, clock: Callable[[], float], is_audio: bool) -> None:
-        self.cache = LRUCache[Floats](_AUDIO_CACHE_BYTES if is_audio else _CACHE_BYTES)
+    def __init__(self, encoder: MediaEncoder, scheduler: Scheduler, clock: Callable[[], float]) -> None:
+        self.cache = LRUCache[Floats](encoder.cache_bytes)
         self._encoder, self._scheduler, self._clock = encoder, scheduler, clock
         self._job: _Job | None = None
         self._overrun = 0.0  # the seconds that background media have taken beyond their share

@@ -48,6 +48,7 @@ class Encoder(ABC):
     arrays: tuple[Weight, ...] = ()  # the weights that `encode` reads itself, such as a position embedding
     # Only for an encoder-decoder model: stores the keys and values for cross-attention, from the encoder's output.
     cross_kv: Program | None = None
+    cache_bytes: ClassVar[int] = 256 << 20  # of recent outputs, which the engine keeps for repeated media
     options: ClassVar[tuple[str, ...]] = ()  # the keys that --mm-processor-kwargs may set
     # What it changes in the decoder.
     rope_axes: tuple[int, ...] = ()  # as in `RotaryEmbedding`

@@ -120,6 +120,8 @@ def forward(ops: ProgramBuilder, config: WhisperConfig) -> Outputs:
 class AudioEncoder(Encoder):
     """Takes a window of a log-mel spectrogram, as [frames, mel bins]."""
 
+    cache_bytes = 8 << 20  # only a retry needs a window again
+
     def __init__(self, config: WhisperConfig) -> None:
         self._config, rows = config, config.audio_positions
         self.arrays = (Weight("encoder.embed_positions.weight", (rows, config.hidden_size)),)
