@@ -97,8 +97,8 @@ def test_a_step_of_one_row_has_work_for_64_threads(tmp_path, config, barriers, s
 def test_threads_go_to_the_numa_nodes_in_order(tmp_path, monkeypatch):
     monkeypatch.setattr(platform, "_TOPOLOGY", machine(tmp_path, nodes=2, cores=4))
     monkeypatch.setattr(platform, "allowed_cpus", lambda: set(range(16)))
-    assert numa.nodes_of_threads(8) == [0] * 4 + [1] * 4
-    assert numa.nodes_of_threads(6) == [0] * 3 + [1] * 3
+    assert [node.number for node in numa.nodes_of_threads(8)] == [0] * 4 + [1] * 4
+    assert [node.number for node in numa.nodes_of_threads(6)] == [0] * 3 + [1] * 3
     assert numa.nodes_of_threads(4) == []
 
 

@@ -1,6 +1,6 @@
 """Loads a program on the CPU, and runs its steps."""
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -52,10 +52,10 @@ def shared_thread_pools(machines: Machines) -> Iterator[None]:
         _shared.reset(token)
 
 
-def runtime_for(isa: str, threads: int) -> _native.Runtime:
+def runtime_for(isa: str, threads: int, nodes: Sequence[numa.Node] = ()) -> _native.Runtime:
     machines = _shared.get({})
     if (isa, threads) not in machines:
-        machines[isa, threads] = numa.make_runtime(isa, threads)
+        machines[isa, threads] = _native.Runtime(isa, threads, [node.cpus for node in nodes])
     return machines[isa, threads]
 
 
@@ -181,7 +181,8 @@ def load(
     """A program that is loaded `beside` its model shares the threads. One with no tail also shares the KV cache."""
     main = beside._model() if isinstance(beside, CpuExecutor) else None
     isa, threads = instruction_set(), settings.threads or platform.usable_cores()
-    runtime, memory = main.runtime if main else runtime_for(isa, threads), platform.usable_memory()
+    nodes = numa.nodes_of_threads(threads)
+    runtime, memory = main.runtime if main else runtime_for(isa, threads, nodes), platform.usable_memory()
     stage = stage_of_rank(*ranks.shard) if ranks and settings.pipeline_parallel_size > 1 else None
     layout = plan_layout(runtime, program, weights, settings, model_context, memory, stage)
     # A stage is calibrated on the results of those before it, so its packed weights depend on the whole model.
@@ -208,7 +209,7 @@ def load(
     )
 
     collectives = CpuCollectives(program, ranks) if ranks else None
-    numa.place_weights(layout.arena, threads)
+    numa.place_weights(layout.arena, nodes)
     _fill_arena(
         runtime,
         layout,
