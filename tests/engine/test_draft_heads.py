@@ -3,11 +3,13 @@
 import shutil
 from dataclasses import replace
 from functools import cache
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
+from octavo.backends import cpu
 from octavo.backends.cpu import memory
 from octavo.config.settings import EngineSettings
 from octavo.core.batch import NO_TOKEN
@@ -259,8 +261,10 @@ def test_the_default_head_gives_way_when_memory_is_short(max_model_len, heads, m
     least = needs.weights + needs.workspace + needs.block_bytes * (2048 // plain.block_size + 1)
     for size, has_head in ((least, False), (3 * least, True)):
         monkeypatch.setattr("octavo.core.platform.usable_memory", lambda size=size: memory.RUNTIME_BYTES + size)
-        executor = open_executor(open_checkpoint(settings), settings)
+        with mock.patch.object(cpu, "load", wraps=cpu.load) as loads:
+            executor = open_executor(open_checkpoint(settings), settings)
         assert isinstance(executor, CompositeExecutor) == has_head and executor.capacity.context == 2048
+        assert loads.call_count == 1 + has_head  # the model is loaded once, and the head only if it stays
 
 
 @pytest.mark.parametrize(("name", "shared"), [("qwen3.5", 2), ("eagle3", 1), ("speculators", 1), ("every-option", 0)])

@@ -45,6 +45,18 @@ class MemoryRequirements:
     def cache_bytes(self, capacity: Capacity) -> int:
         return capacity.blocks * self.block_bytes + capacity.states * self.state_bytes
 
+    def capacity_within(self, cache_bytes: int, settings: EngineSettings, model_context: int) -> Capacity:
+        return fit_capacity(
+            settings,
+            model_context,
+            self.limits,
+            block_bytes=self.block_bytes,
+            free_bytes=cache_bytes,
+            windows=self.windows,
+            idle_bytes=self.idle_bytes,
+            state_bytes=self.state_bytes,
+        )
+
 
 @dataclass(frozen=True, slots=True)
 class Reserved:

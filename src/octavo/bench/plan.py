@@ -23,7 +23,6 @@ from octavo.distributed.composite import reserved_memory
 from octavo.distributed.devices import choose_device
 from octavo.distributed.loading import pipeline_problems, quantization_on_load, with_precision
 from octavo.distributed.placement import apply_cpu_env, threads_per_rank_from_env
-from octavo.engine.memory_budget import capacity_within
 from octavo.kv.manager import first_block_in_window
 from octavo.loader import Checkpoint, open_checkpoint
 from octavo.loader.checkpoint import read_served_config
@@ -282,7 +281,7 @@ def _fit(requirements: MemoryRequirements, settings: EngineSettings, context: in
             f"--quantization int4, {settings.world_size_flag} over several devices, or a higher "
             "--gpu-memory-utilization"
         )
-    return capacity_within(requirements, settings, context, free)
+    return requirements.capacity_within(free, settings, context)
 
 
 def read_model_spec(settings: EngineSettings) -> ModelSpec:

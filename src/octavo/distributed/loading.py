@@ -3,6 +3,7 @@
 import gc
 import logging
 import time
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
@@ -12,7 +13,7 @@ from octavo.backends.pipeline import max_stages
 from octavo.backends.sharding import Communicator, valid_tp_sizes
 from octavo.config.settings import EngineSettings, Quantization
 from octavo.core.errors import DeviceMemoryError, StartupError, install_hint, raise_startup_errors
-from octavo.core.executor import Executor
+from octavo.core.executor import Capacity, Executor
 from octavo.distributed.composite import Measure, Part, load_beside, reserved_memory
 from octavo.distributed.devices import choose_device
 from octavo.distributed.placement import apply_cpu_env
@@ -31,20 +32,35 @@ _MIN_CONTEXT_BESIDE_HEAD = 32_768  # a head that nobody asked for may shorten th
 def open_executor(checkpoint: Checkpoint, settings: EngineSettings) -> Executor:
     if not (checkpoint.drafter and checkpoint.drafter.optional):
         return _load(checkpoint, settings)
-    plain = without_drafter(checkpoint, settings)
-    prepare_program(*plain)  # raises for what is not the head's fault
+    prepare_program(*without_drafter(checkpoint, settings))  # raises for what is not the head's fault
+    settings = replace(settings, device=choose_device(settings.device))  # type: ignore[arg-type]
+    wanted = min(settings.max_model_len or checkpoint.config.context, _MIN_CONTEXT_BESIDE_HEAD)
     try:
-        executor = _load(checkpoint, settings)
-        wanted = min(settings.max_model_len or checkpoint.config.context, _MIN_CONTEXT_BESIDE_HEAD)
-        if executor.capacity.context >= wanted or settings.num_gpu_blocks_override:
-            return executor
-        problem = f"it leaves room for a context of only {executor.capacity.context} tokens"
-        executor.close()
+        if settings.world_size == 1:
+            _require_context(_estimate_capacity(checkpoint, settings), settings, wanted)
+        with ExitStack() as cleanup:
+            executor = _load(checkpoint, settings)
+            cleanup.callback(executor.close)
+            # A GPU's workspace and other ranks' memory are known only now.
+            _require_context(executor.capacity, settings, wanted)
+            cleanup.pop_all()
+        return executor
     except (StartupError, DeviceMemoryError) as error:
-        problem = str(error)
-    logger.warning("Loading again without the MTP head. With it: %s", problem)
+        logger.warning("Loading without the MTP head. With it: %s", str(error))
     gc.collect()
-    return _load(*plain)
+    return _load(*without_drafter(checkpoint, settings))
+
+
+def _estimate_capacity(checkpoint: Checkpoint, settings: EngineSettings) -> Capacity:
+    needs = estimate_memory(checkpoint, settings, settings.device)
+    total, usable, overhead = device_memory(settings.device)
+    allowed = min(int(total * settings.gpu_memory_utilization), usable) - overhead
+    return needs.capacity_within(allowed - needs.weights - needs.workspace, settings, checkpoint.config.context)
+
+
+def _require_context(capacity: Capacity, settings: EngineSettings, wanted: int) -> None:
+    if capacity.context < wanted and not settings.num_gpu_blocks_override:
+        raise StartupError(f"it leaves room for a context of only {capacity.context} tokens")
 
 
 def without_drafter(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[Checkpoint, EngineSettings]:
@@ -84,6 +100,15 @@ def _load(checkpoint: Checkpoint, settings: EngineSettings) -> Executor:
     if checkpoint.drafter:
         logger.info("Drafts come from %s (%s)", checkpoint.drafter.name, checkpoint.drafter.method)
     return executor
+
+
+def device_memory(device: str) -> tuple[int, int, int]:
+    """In bytes: the total, the part of it that is usable now, and the backend's fixed overhead."""
+    if device == "cuda":
+        from octavo.backends.cuda.memory import memory
+    else:
+        from octavo.backends.cpu.memory import memory
+    return memory()
 
 
 def memory_measure(device: str) -> Measure:

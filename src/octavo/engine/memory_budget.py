@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from octavo.backends.capacity import MemoryRequirements, fit_capacity, least_cache_bytes
+from octavo.backends.capacity import MemoryRequirements, least_cache_bytes
 from octavo.config.settings import EngineSettings
 from octavo.core.errors import StartupError
-from octavo.core.executor import Capacity
 from octavo.distributed.devices import choose_device
+from octavo.distributed.loading import device_memory
 
 _SWAPPED_KV_FRACTION = 0.25  # of a model's weights and workspace; the KV cache always holds one full context
 
@@ -22,11 +22,7 @@ class DeviceMemory:
 
     @staticmethod
     def of(device: str) -> "DeviceMemory":
-        if device == "cuda":
-            from octavo.backends.cuda.memory import memory
-        else:
-            from octavo.backends.cpu.memory import memory
-        return DeviceMemory(*memory())
+        return DeviceMemory(*device_memory(device))
 
     def budget(self, requested: int | None, utilization: float) -> int:
         usable = self.free - self.reserved
@@ -70,7 +66,7 @@ def memory_demand(
             "--memory-budget, or use --quantization int4 or a smaller model"
         )
     try:
-        alone = capacity_within(requirements, settings, model_context, budget - fixed)
+        alone = requirements.capacity_within(budget - fixed, settings, model_context)
     except StartupError as error:
         raise StartupError(str(error).replace("--gpu-memory-utilization", "--memory-budget")) from None
     min_kv = min(least_cache_bytes(requirements, alone), budget - fixed)
@@ -81,21 +77,6 @@ def memory_demand(
         step_blocks = (alone.rows // alone.block_size + alone.sequences) * len(alone.windows)
         min_kv = max_kv = min(max_kv, max(min_kv, step_blocks * requirements.block_bytes))
     return MemoryDemand(fixed, min_kv, max_kv)
-
-
-def capacity_within(
-    requirements: MemoryRequirements, settings: EngineSettings, model_context: int, kv_bytes: int
-) -> Capacity:
-    return fit_capacity(
-        settings,
-        model_context,
-        requirements.limits,
-        block_bytes=requirements.block_bytes,
-        free_bytes=kv_bytes,
-        windows=requirements.windows,
-        idle_bytes=requirements.idle_bytes,
-        state_bytes=requirements.state_bytes,
-    )
 
 
 def divide_kv_memory(demands: Sequence[MemoryDemand], budget: int) -> list[int]:

@@ -24,7 +24,6 @@ from octavo.engine.memory_budget import (
     DeviceMemory,
     MemoryDemand,
     apply_memory_budget,
-    capacity_within,
     divide_kv_memory,
     format_size,
     memory_demand,
@@ -176,7 +175,7 @@ class SharedModelLoader(ModelLoader):
         self._assets, self._requirements, self._device = model.assets, model.requirements, device
         self._checkpoint, self._modified = model.assets.checkpoint, model.assets.checkpoint.folder.stat().st_mtime
         context = self._checkpoint.config.context
-        self.capacity = capacity_within(model.requirements, model.settings, context, kv_bytes)
+        self.capacity = model.requirements.capacity_within(kv_bytes, model.settings, context)
         self.memory_bytes = model.demand.fixed + kv_bytes
         super().__init__(model.config, memory.limit(model.settings, self.memory_bytes))
         self._make_input_processor()
