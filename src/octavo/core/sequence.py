@@ -81,6 +81,9 @@ class Sequence:
     queued_time: float
     rank: Rank = (0, 0, 0)
     grammar_state: ConstraintState | None = None
+    # Worked out once, since a step looks at hundreds of sequences.
+    has_extra_inputs: bool = False  # the model needs more than its tokens
+    has_plain_output: bool = False  # a sampled token needs only to be appended, timed and reported
     num_hit_tokens: int = 0  # the prefix cache hit at the latest lookup, reserved blocks included
 
     # While it is running. Finishing and preemption increment `epoch`, which makes its spans in flight stale.
@@ -88,7 +91,7 @@ class Sequence:
     slot: int = -1
     block_table: list[int] = field(default_factory=list)  # laid out as described in `kv.manager`
     num_allocated_tokens: int = 0  # how many tokens have a block in every cache group
-    num_sent_entries: int = 0  # leading entries of the block table that the executor already has
+    num_sent_tokens: int = 0  # and for how many the executor already has those blocks
     window_freed_until: int = 0  # blocks outside the sliding windows of this position have been freed
     num_cached_blocks: int = 0  # leading blocks that were found in the prefix cache or added to it
     num_computed_tokens: int = 0  # includes the tokens of steps in flight
@@ -114,7 +117,9 @@ class Sequence:
         namespace = f"{request.adapter.digest if request.adapter else ''} {request.cache_namespace}"
         block_hashes = BlockHashes(namespace, tokens, capacity.block_size, len(capacity.windows), request.media)
         limit = min(len(request.prompt_ids) + request.max_tokens, capacity.context)
-        return Sequence(request, tokens, limit, block_hashes, now, rank, grammar_state)
+        extra = bool(request.adapter or request.second_segment or request.media or request.aux_hidden_states)
+        plain = not (grammar_state or request.background or capacity.states) and request.logprobs is None
+        return Sequence(request, tokens, limit, block_hashes, now, rank, grammar_state, extra, plain)
 
     @property
     def length(self) -> int:

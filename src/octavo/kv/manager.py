@@ -71,6 +71,7 @@ class KVCacheManager:
         self.caching = caching
         self.block_size = capacity.block_size
         self.groups, self.windows = len(capacity.windows), capacity.windows
+        self._sliding = [(group, window) for group, window in enumerate(self.windows) if window]
         self._free_slots = list(reversed(range(capacity.sequences)))
         self._max_adapters = capacity.adapters
         self.adapters: Counter[LoRAAdapter] = Counter()  # how many running sequences use each
@@ -171,7 +172,7 @@ class KVCacheManager:
         self.pool.acquire(_without_nulls(blocks))
         self.pool.free(_without_nulls(sequence.block_table[: len(blocks)]))
         sequence.block_table = blocks + sequence.block_table[len(blocks) :]  # a batch in flight keeps the old list
-        sequence.num_cached_blocks, sequence.num_sent_entries = len(blocks) // self.groups, 0
+        sequence.num_cached_blocks, sequence.num_sent_tokens = len(blocks) // self.groups, 0
         sequence.num_allocated_tokens = max(sequence.num_allocated_tokens, sequence.num_hit_tokens)
         self.advance_windows(sequence)
         return True
@@ -197,11 +198,10 @@ class KVCacheManager:
         if sequence.num_allocated_tokens >= len(sequence.tokens):
             return
         frontier = self._window_frontier(sequence, self.first_uncomputed(sequence))
-        sliding = [group for group, window in enumerate(self.windows) if window]
         for index in range(sequence.num_allocated_tokens // self.block_size, frontier):
-            if self.pool.num_available < len(sliding):
+            if self.pool.num_available < len(self._sliding):
                 return
-            for group in sliding:
+            for group, _ in self._sliding:
                 sequence.block_table[index * self.groups + group] = self.pool.allocate()
             sequence.num_allocated_tokens += self.block_size
 
@@ -240,7 +240,7 @@ class KVCacheManager:
         """Cache the full blocks of the first `length` tokens, and free those that have left a sliding window."""
         self._cache_full_blocks(sequence, length)
         blocks = sequence.block_table
-        for group, window in enumerate(self.windows):
+        for group, window in self._sliding:
             first, stop = (
                 first_block_in_window(end, window, self.block_size) for end in (sequence.window_freed_until, length)
             )
@@ -262,7 +262,7 @@ class KVCacheManager:
             self.adapters -= Counter([adapter])
         sequence.slot, sequence.block_table, sequence.prefilling = -1, [], True
         sequence.num_hit_tokens = min(sequence.num_cached_blocks * self.block_size, len(sequence.tokens) - 1)
-        sequence.num_allocated_tokens = sequence.num_sent_entries = sequence.window_freed_until = (
+        sequence.num_allocated_tokens = sequence.num_sent_tokens = sequence.window_freed_until = (
             sequence.num_cached_blocks
         ) = sequence.num_computed_tokens = 0
         sequence.epoch += 1
@@ -273,11 +273,9 @@ class KVCacheManager:
 
     def waste(self, running: list[Sequence]) -> float:
         """Internal fragmentation: the fraction of token slots in used blocks that are empty."""
-        size, unfilled = self.block_size, self.pool.num_unfilled_slots
+        size, unfilled = self.block_size, 0
         for sequence in running:
-            shared = sequence.num_cached_blocks * size
-            unfilled += (
-                sequence.num_allocated_tokens
-                - (shared if shared > sequence.num_computed_tokens else sequence.num_computed_tokens)
-            ) * self.groups
+            shared, computed = sequence.num_cached_blocks * size, sequence.num_computed_tokens
+            unfilled += sequence.num_allocated_tokens - (shared if shared > computed else computed)
+        unfilled = unfilled * self.groups + self.pool.num_unfilled_slots
         return unfilled / (self.pool.num_used * size) if running else 0.0

@@ -6,6 +6,7 @@ import numpy as np
 
 from octavo.core.batch import NO_STATE, Floats, ForwardBatch, Ints, SamplerOutput
 from octavo.core.events import Event, Finish, RequestStats, StepStats, TokenLogprobs
+from octavo.core.request import Request
 from octavo.core.sequence import Sequence
 from octavo.kv.states import SpanStates, StateManager
 from octavo.scheduler import media
@@ -78,20 +79,13 @@ class ScheduledBatch:
         sequences = [span.sequence for span in spans]
         tokens: list[int] = []
         logit_rows: list[int] = []
-        row = logit_row = 0
         for span in spans:
             tokens += span.tokens
-            first, row = row, len(tokens)
+            span.sequence.logit_row = len(logit_rows) + span.logits - 1
             if span.logits == 1:
-                logit_rows.append(first if span.pool_first_token else row - 1)
+                logit_rows.append(len(tokens) - (len(span.tokens) if span.pool_first_token else 1))
             else:
-                logit_rows += range(row - span.logits, row)
-            logit_row += span.logits
-            span.sequence.logit_row = logit_row - 1
-        requests = [sequence.request for sequence in sequences]
-        if not [request for request in requests if request.adapter or request.second_segment or request.media]:
-            requests = []  # one pass over them is enough
-        adapters, segments = [each.adapter for each in requests], [each.second_segment for each in requests]
+                logit_rows += range(len(tokens) - span.logits, len(tokens))
         state_reads, state_writes = _state_slots(spans) if spans[0].states else (None, None)
         self._block_tables = [sequence.block_table for sequence in sequences]
         self.forward_batch = ForwardBatch(
@@ -101,21 +95,32 @@ class ScheduledBatch:
             np.array([span.slot for span in spans], np.int32),
             _block_table_updates(sequences, block_size, groups),
             np.array(logit_rows, np.int32),
-            np.array([start or _NO_SEGMENT for start in segments], np.int32) if any(segments) else None,
-            tuple(adapters) if any(adapters) else (),
-            state_reads,
-            state_writes,
+            state_reads=state_reads,
+            state_writes=state_writes,
             wants_aux_hidden_states=aux_hidden_states,
         )
-        if any(request.media for request in requests):
-            positions = self.forward_batch.positions()
-            self.forward_batch = replace(
-                self.forward_batch,
-                features=media.take_features(spans),
-                position_ids=media.position_ids(spans, positions),
-                last_visible=media.last_visible(spans, positions),
-                wants_aux_hidden_states=aux_hidden_states or any(each.request.aux_hidden_states for each in sequences),
+        if [sequence for sequence in sequences if sequence.has_extra_inputs]:
+            self._add_request_inputs([sequence.request for sequence in sequences])
+
+    def _add_request_inputs(self, requests: list[Request]) -> None:
+        """Add what only some requests have."""
+        batch = self.forward_batch
+        adapters, segments = tuple(each.adapter for each in requests), [each.second_segment for each in requests]
+        batch = replace(
+            batch,
+            adapters=adapters if any(adapters) else (),
+            segment_starts=np.array([start or _NO_SEGMENT for start in segments], np.int32) if any(segments) else None,
+            wants_aux_hidden_states=batch.wants_aux_hidden_states or any(each.aux_hidden_states for each in requests),
+        )
+        if any(each.media for each in requests):
+            positions = batch.positions()
+            batch = replace(
+                batch,
+                features=media.take_features(self.spans),
+                position_ids=media.position_ids(self.spans, positions),
+                last_visible=media.last_visible(self.spans, positions),
             )
+        self.forward_batch = batch
 
     def keep_aux_hidden_states(self, states: Floats) -> None:
         """Copy the rows of the requests that asked for them."""
@@ -153,13 +158,15 @@ def _block_table_updates(sequences: list[Sequence], block_size: int, groups: int
     entries: list[int] = []
     blocks: list[int] = []
     for sequence in sequences:
-        if (sent := sequence.num_sent_entries) < (total := sequence.num_allocated_tokens // block_size * groups):
-            sequence.num_sent_entries = total
+        if sequence.num_sent_tokens < sequence.num_allocated_tokens:
+            sent = sequence.num_sent_tokens // block_size * groups
+            total = sequence.num_allocated_tokens // block_size * groups
+            sequence.num_sent_tokens = sequence.num_allocated_tokens
             slots += [sequence.slot] * (total - sent)
             entries += range(sent, total)
             blocks += sequence.block_table[sent:total]
     # A `NULL_BLOCK` is never read, but kernels need an id inside the pool.
-    return np.ascontiguousarray(np.array([slots, entries, blocks], np.int32).T).clip(min=0)
+    return np.maximum(np.array([slots, entries, blocks], np.int32).T, 0, order="C")
 
 
 class OutputBuffer:
@@ -211,6 +218,12 @@ class OutputBuffer:
         )
         if finish:
             self._record_finished(sequence, finish, now)
+
+    def add_plain_tokens(self, events: list[Event], latencies: list[float]) -> None:
+        """Report events of one token each, none of them a request's first or last."""
+        self.events += events
+        self.stats.inter_token_latencies += latencies
+        self.stats.generated_tokens += len(events)
 
     def add_vector(self, sequence: Sequence, vector: Floats, output: SamplerOutput, now: float) -> None:
         """Report a pooled prompt, which ends its request."""

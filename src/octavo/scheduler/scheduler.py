@@ -167,12 +167,10 @@ class Scheduler:
             self._proposer.on_step(batch, output)
         if output.aux_hidden_states is not None:
             batch.keep_aux_hidden_states(output.aux_hidden_states)
-        sampled, row = output.tokens.tolist(), 0
-        for span in batch.spans:
-            if span.epoch == span.sequence.epoch and not self._commit_plain_token(span, sampled, row, now):
-                commit = self._commit_prefill if span.prefill else self._commit_tokens
-                commit(span, sampled[row : row + span.logits], output, row, now)
-            row += span.logits
+        sampled = output.tokens.tolist()
+        for span, row in self._commit_plain_tokens(batch.spans, sampled, now):
+            commit = self._commit_prefill if span.prefill else self._commit_tokens
+            commit(span, sampled[row : row + span.logits], output, row, now)
 
     def fail_batch(self, batch: ScheduledBatch, later: ScheduledBatch | None, error: str, now: float) -> None:
         """Called in place of `commit` when a batch runs out of device memory. `later` was scheduled on top of it."""
@@ -354,24 +352,32 @@ class Scheduler:
         if complete:
             self._commit_tokens(span, sampled[scored:] if request.max_tokens else [], output, row + scored, now)
 
-    def _commit_plain_token(self, span: Span, sampled: list[int], row: int, now: float) -> bool:
-        """Most spans only add one token, and a step has hundreds. False, with nothing done, for any other span."""
-        sequence = span.sequence
-        request, last_time = sequence.request, sequence.last_token_time
-        if span.prefill or span.drafts or span.states or sequence.grammar_state or last_time is None:
-            return False
-        token, length, size = sampled[row], len(sequence.tokens), self._capacity.block_size
-        if token == NO_TOKEN or token in request.stop_ids or length + 1 >= sequence.max_length:
-            return False
-        if request.logprobs is not None or request.background or length // size > sequence.window_freed_until // size:
-            return False
-        sequence.tokens.append(token)
-        sequence.last_token_time = now
-        outputs = self._outputs
-        outputs.stats.inter_token_latencies.append(now - last_time)
-        outputs.stats.generated_tokens += 1
-        outputs.events.append(Event(request.id, (token,), sequence.num_cached_tokens))
-        return True
+    def _commit_plain_tokens(self, spans: list[Span], sampled: list[int], now: float) -> list[tuple[Span, int]]:
+        """Most spans only add one token, and a step has hundreds. Returns the others, with their first logit rows."""
+        others, row, block_size = [], 0, self._capacity.block_size
+        events, latencies = [], []
+        for span in spans:
+            sequence = span.sequence
+            if (
+                sequence.has_plain_output
+                and span.epoch == sequence.epoch
+                and not (span.prefill or span.drafts)
+                and (token := sampled[row]) != NO_TOKEN
+                and token not in sequence.request.stop_ids
+                and span.start + 2 < sequence.max_length
+                and sequence.last_token_time is not None
+            ):
+                sequence.tokens.append(token)
+                events.append(Event(sequence.request.id, (token,), sequence.num_cached_tokens))
+                latencies.append(now - sequence.last_token_time)
+                sequence.last_token_time = now
+                if not (span.start + 1) % block_size:
+                    self.kv_cache.cache_blocks(sequence, span.start + 1)
+            elif not span.stale:
+                others.append((span, row))
+            row += span.logits
+        self._outputs.add_plain_tokens(events, latencies)
+        return others
 
     def _commit_tokens(self, span: Span, sampled: list[int], output: SamplerOutput, row: int, now: float) -> None:
         sequence, accepted = span.sequence, 0

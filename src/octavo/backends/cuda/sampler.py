@@ -61,7 +61,7 @@ class CudaSampler:
 
     def sample(self, logits: torch.Tensor, metadata: SamplingMetadata) -> PendingTokens | PendingScores:
         """Overwrites the logits."""
-        gpu, rows = self._gpu, len(logits)
+        gpu, rows = self._gpu, logits.shape[0]
         max_logprobs = int(metadata.logprobs.max())
         if (masks := metadata.masks) is not None and len(masks.rows):
             grid = (len(masks.rows), triton.cdiv(self.vocab_size, self._shape["BLOCK"]))
@@ -81,7 +81,7 @@ class CudaSampler:
         searched = metadata.logprobs * (metadata.logprobs <= MAX_SEARCHED_LOGPROBS)
         *settings, wanted = upload(gpu, *filters, metadata.seeds, metadata.positions, metadata.given, searched)
         sizes = {"VOCABULARY": self.vocab_size, "BLOCKS": self._blocks, **FUSED}
-        sampling.find_maxima[(rows, triton.cdiv(self._blocks, 64))](self._maxima, logits, STEP=64, **sizes)
+        sampling.find_maxima[(rows, -(-self._blocks // 64))](self._maxima, logits, STEP=64, **sizes)
         scratch = self._maxima, self._kept_blocks
         sampling.draw_tokens[(rows,)](
             self.sampled, logits, *scratch, *settings, num_warps=self._shape["num_warps"], **sizes
