@@ -101,6 +101,27 @@ def test_lines_are_recorded_under_their_key_and_stop_at_the_quota(tmp_path):
         assert (row["key"], row["requests"]) == ("nightly", 2)
 
 
+def test_files_and_batches_follow_a_tenant_but_not_a_later_one_of_its_name(tmp_path):
+    def seen_with(name):
+        tenants_file(tmp_path, ash={"keys": [f"sk-{name}"]})
+        client = client_of(front, name)
+        return len(client.files.list().data), len(client.batches.list().data)
+
+    def remove():
+        tenants_file(tmp_path, elm={})
+        assert not client_of(front, "elm").files.list().data
+
+    with FakeOpenAIServer() as other:
+        with gateway(other, tenants=tenants_file(tmp_path, ash={})) as front:
+            finished(client_of(front), submit(client_of(front), [line(0)]))
+            assert seen_with("replaced") == (2, 1)
+            remove()
+            assert seen_with("replaced") == (2, 1), "it was removed by mistake"
+            remove()
+        with gateway(other, tenants=tenants_file(tmp_path, ash={"keys": ["sk-stranger"]})) as front:
+            assert seen_with("stranger") == (0, 0)
+
+
 def test_chat_and_responses(front):
     client = client_of(front)
     for url, body, kind in (

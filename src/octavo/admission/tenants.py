@@ -81,6 +81,7 @@ class TenantRegistry:
         self.from_file = bool(settings.tenants)
         self.requires_key = bool(settings.tenants or settings.api_key)
         self.reload_error: str | None = None  # set while the file is invalid and the previous tenants stay in use
+        self.on_reload: Callable[[], None] = lambda: None  # called on a thread, while new requests wait
         self._stamp = self._file_stamp()  # taken first, so that a save which is still under way causes a reload
         self._reload_lock = asyncio.Lock()
         self._by_key: _KeyTable = {}
@@ -106,6 +107,14 @@ class TenantRegistry:
         valid = [each for each in tenants if each.owner == owner and not (each.key_expires and each.key_expires <= now)]
         return max(valid, key=lambda each: each.key_name == key_name, default=None)
 
+    def listed_keys(self) -> dict[str, set[str]]:
+        """The ids of the keys of each tenant in the file, by `owner`."""
+        keys = {tenant.owner: set[str]() for tenant in self.by_name.values()}
+        for digest, tenant in self._by_key.values():
+            if tenant.owner in keys:
+                keys[tenant.owner].add(_key_id(digest))
+        return keys
+
     async def refresh(self) -> None:
         """Reload the file if it has changed. New requests wait for that; a thread keeps running ones unaffected."""
         if self._file_stamp() != self._stamp:
@@ -130,6 +139,7 @@ class TenantRegistry:
             logger.error("The tenants file is invalid, so the previous tenants stay in use: %s", error)
         else:
             self.reload_error = None
+            self.on_reload()
             logger.info("Reloaded %s", self._settings.tenants)
 
     def _load(self, accept_final_key: Callable[[str], bool]) -> None:

@@ -58,6 +58,7 @@ class BatchRunner:
         self._changed = asyncio.Event()
         self._runs: dict[str, asyncio.Task[None]] = {}  # by batch id
         self._weights: dict[str, float] = {}  # of the owners whose lines are running
+        server.admission.tenants.on_reload = self._note_tenants
         if os.path.exists(self._folder):  # so that a folder which cannot be read stops the server at once
             self._open()
 
@@ -105,6 +106,15 @@ class BatchRunner:
         except OSError as error:
             raise StartupError(f"{self._folder} cannot be made ({error.strerror}): pass another --state-dir") from None
         self._server.resources.callback(self._store.close)
+        self._note_tenants()
+
+    def _note_tenants(self) -> None:
+        tenants = self._server.admission.tenants
+        try:
+            if self._store and tenants.from_file:
+                self._store.note_tenants(tenants.listed_keys())
+        except sqlite3.Error as error:
+            logger.error("The tenants cannot be recorded in %s: %s", self._folder, error)
 
     async def _start_runs(self, store: BatchStore) -> bool:
         """Returns whether any batch is unfinished."""

@@ -12,7 +12,7 @@ import shutil
 import sqlite3
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple, TypeVar
@@ -44,6 +44,8 @@ _SCHEMA = (
     "CREATE INDEX batches_by_owner ON batches (owner)",
     "CREATE INDEX unfinished ON batches (input) WHERE input IS NOT NULL",  # `input` is cleared when a batch ends
 )
+# A folder may lack this table. `keys` are the ids of the tenant's latest keys, with spaces between them.
+_TENANTS_TABLE = "CREATE TABLE IF NOT EXISTS tenants (owner TEXT PRIMARY KEY, keys TEXT, removed INTEGER)"
 
 BatchStatus = Literal["failed", "in_progress", "completed", "expired", "cancelling", "cancelled"]
 
@@ -238,6 +240,23 @@ class BatchStore:
         self.path(f"{batch_id}.lock").unlink(missing_ok=True)
         self._remove_contents()
         return batch
+
+    def note_tenants(self, listed: Mapping[str, set[str]]) -> None:
+        """`listed` has the keys of each owner in the tenants file.
+
+        A name that left the file, and returns with none of its keys, is a new tenant and must not get the old one's
+        data. Leaving alone proves nothing, since the file may have been read while it was being saved.
+        """
+        with self._transaction() as db:
+            db.execute(_TENANTS_TABLE)
+            for owner, keys, removed in db.execute("SELECT * FROM tenants").fetchall():
+                if owner not in listed:
+                    db.execute("UPDATE tenants SET removed = 1 WHERE owner = ?", (owner,))
+                elif removed and listed[owner] and listed[owner].isdisjoint(keys.split()):
+                    for table in _TABLES.values():
+                        db.execute(f"UPDATE {table} SET owner = 'removed ' || owner WHERE owner = ?", (owner,))
+            rows = [(owner, " ".join(keys)) for owner, keys in listed.items() if keys]
+            db.executemany("INSERT OR REPLACE INTO tenants VALUES (?, ?, 0)", rows)
 
     def remove_expired(self) -> None:
         self._remove_contents()
