@@ -3,6 +3,7 @@ import io
 import json
 import logging
 import shlex
+import shutil
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from octavo.cli import main
 from octavo.cli.command import UsageError
 from octavo.config.settings import PULLED_MODELS
 from octavo.core.errors import StartupError
+from octavo.loader.hub import resolve_gguf
 from octavo.loader.hub_names import HubName, choose_gguf, parse_hub_name
 from octavo.lora.request import LoRARequest
 from tests.cli.helpers import parse
@@ -56,6 +58,22 @@ def test_a_gguf_file_stays_when_another_is_pulled_at_a_later_commit(hub, octavo)
     (hub.root / "acme/tiny-GGUF/README.md").write_text("new")
     octavo("pull acme/tiny-GGUF:Q8_0")
     assert octavo.listed() == ["acme/tiny-GGUF:Q4_0", "acme/tiny-GGUF:Q8_0"]
+
+
+def test_safetensors_and_gguf_files_of_one_repository_are_pulled_and_removed_separately(hub, octavo):
+    gguf = shutil.copy(hub.root / "acme/tiny-GGUF/tiny-Q8_0.gguf", hub.root / "acme/tiny")
+    octavo("pull acme/tiny acme/tiny:Q8_0")
+    with open(gguf, "ab") as file:  # which makes a new commit
+        file.write(b"newer")
+    octavo("pull acme/tiny:Q8_0")
+    assert octavo.listed() == ["acme/tiny:Q8_0", "acme/tiny"]
+    assert resolve_gguf(HubName("acme/tiny", "Q8_0"), weights=True).read_bytes().endswith(b"newer")
+    octavo("rm acme/tiny")
+    assert octavo.listed() == ["acme/tiny:Q8_0"] and not list(hub.cache.rglob("*.safetensors"))
+    assert resolve_gguf(HubName("acme/tiny", "Q8_0"), weights=True).read_bytes().endswith(b"newer")
+    assert "such as acme/tiny:Q8_0" in octavo("rm acme/tiny", 1)
+    octavo("rm acme/tiny:Q8_0")
+    assert not list(hub.cache.glob("models--*"))
 
 
 def test_a_split_file_is_fetched_whole_and_listed_only_then(hub, octavo):

@@ -93,6 +93,7 @@ def remove(model: str, download_dir: str | None) -> None:
     name = require_hub_name(model)
     gone = remove_model(name, download_dir)
     for entry in list_entries(cache_folder()):
-        if entry.model == str(name) or Path(entry.model).is_relative_to(gone):
+        path = Path(entry.model)
+        if entry.model == str(name) or (path.is_relative_to(gone) and (name.tag or path.suffix != ".gguf")):
             with suppress(OSError):
                 entry.path.unlink()

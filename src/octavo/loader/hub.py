@@ -28,6 +28,8 @@ ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _REVISION = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
+# Moving the main branch to a snapshot with only a GGUF file would hide its safetensors from every program.
+_GGUF_BRANCH = "octavo-gguf"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,8 +100,7 @@ def resolve_gguf(name: HubName, **kwargs: Any) -> Path:
     options = DownloadOptions(**kwargs)
     if path := _cached_gguf(name, options):
         return path
-    with open_repository(name.repository, options) as repository:
-        return _download_gguf(name, repository, options)
+    return _download_gguf(name, options)
 
 
 def resolve_adapter(path: str, **kwargs: Any) -> str:
@@ -125,10 +126,13 @@ def needs_download(model: str, **kwargs: Any) -> bool:
 
 def cached_ggufs(model: str, options: DownloadOptions) -> dict[str, list[Path]]:
     """The parts of each complete GGUF model, by tag. Each may have been fetched at a different commit."""
-    current = cached_snapshot(model, options)
+    branches = [options] if options.revision else [options, replace(options, revision=_GGUF_BRANCH)]
+    if all(each.ref_file(model).exists() for each in branches):
+        branches.sort(key=lambda each: each.ref_file(model).stat().st_mtime)
+    current = [cached_snapshot(model, each) for each in branches]
     older = [] if options.revision else sorted(options.repository(model).glob("snapshots/*"), key=os.path.getmtime)
     models: dict[str, list[Path]] = {}
-    for snapshot in filter(None, [*older, current]):
+    for snapshot in filter(None, [*older, *current]):
         files = [str(path.relative_to(snapshot)) for path in snapshot.rglob("*.gguf") if path.exists()]
         models |= {tag: [snapshot / part for part in parts] for tag, parts in gguf_models(files).items()}
     return models
@@ -194,20 +198,25 @@ _TEMPLATES = "additional_chat_templates/"
 
 def download_any(name: HubName, options: DownloadOptions) -> None:
     """Download or update what the name stands for: a model, a GGUF file or a LoRA adapter."""
+    if name.tag:
+        _download_gguf(name, options)
+        return
     with open_repository(name.repository, options) as repository:
-        if name.tag:
-            _download_gguf(name, repository, options)
-        elif ADAPTER_FILES[0] in repository.sizes and "config.json" not in repository.sizes:
+        if ADAPTER_FILES[0] in repository.sizes and "config.json" not in repository.sizes:
             _download_adapter(repository)
         else:
             _download_model(repository, options)
 
 
-def _download_gguf(name: HubName, repository: HubRepository, options: DownloadOptions) -> Path:
-    parts = choose_gguf(name, repository.sizes)
-    if options.before_weights:
-        options.before_weights(None, sum(repository.sizes[part] for part in parts))
-    repository.fetch_large(parts)
+def _download_gguf(name: HubName, options: DownloadOptions) -> Path:
+    current, ref = cached_snapshot(name.repository, options), None
+    if current and not options.revision and any(current.glob("*.safetensors")):
+        ref = replace(options, revision=_GGUF_BRANCH).ref_file(name.repository)
+    with open_repository(name.repository, options, ref) as repository:
+        parts = choose_gguf(name, repository.sizes)
+        if options.before_weights:
+            options.before_weights(None, sum(repository.sizes[part] for part in parts))
+        repository.fetch_large(parts)
     return repository.folder / parts[0]
 
 

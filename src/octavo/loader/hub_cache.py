@@ -65,7 +65,7 @@ def _file_names(ggufs: dict[str, list[Path]]) -> dict[str, list[str]]:
 
 
 def remove_model(name: HubName, download_dir: str | None) -> Path:
-    """Remove one GGUF model, or with no tag all that the cache has of a repository. Returns the path that is gone."""
+    """Remove one GGUF model, or with no tag all of a repository but its GGUF models. Returns the file or the folder."""
     options = DownloadOptions(weights=True, download_dir=download_dir)
     folder, ggufs = options.repository(name.repository), cached_ggufs(name.repository, options)
     tag = name.tag and find_tag(_file_names(ggufs), name.tag)
@@ -73,7 +73,10 @@ def remove_model(name: HubName, download_dir: str | None) -> Path:
         raise StartupError(f"{name} is not in {options.cache}: `octavo list` shows what is")
     files = [path for path in folder.glob("snapshots/**/*") if not path.is_dir()]
     # Older snapshots may hold the same file.
-    names = {part.name for part in ggufs[tag]} if tag else {file.name for file in files}
+    gguf_names = {part.name for parts in ggufs.values() for part in parts}
+    names = {part.name for part in ggufs[tag]} if tag else {file.name for file in files} - gguf_names
+    if ggufs and not names:
+        raise StartupError(f"{name} has only GGUF files here: name one, such as {name}:{min(ggufs)}")
     links = [file for file in files if file.name in names]
     kept = {_blob_of(file) for file in files if file.name not in names}
     try:

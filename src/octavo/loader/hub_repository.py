@@ -22,15 +22,15 @@ _MAX_HTTP_BYTES = 50 * 10**9  # the hub serves larger files only through Xet
 
 
 @contextmanager
-def open_repository(model: str, options: "DownloadOptions") -> Iterator["HubRepository"]:
-    """Turns the hub's errors into `StartupError`. The branch points to the new files only if the block succeeds."""
+def open_repository(model: str, options: "DownloadOptions", ref: Path | None = None) -> Iterator["HubRepository"]:
+    """Turns the hub's errors into `StartupError`. On success, `ref` or else the branch points to the new files."""
     from huggingface_hub import errors
 
     log_in = "run `hf auth login` or set HF_TOKEN"
     try:
         yield (repository := HubRepository(model, options))
         if options.revision != repository.commit:
-            _write_ref(options.ref_file(model), repository.commit)
+            _write_ref(ref or options.ref_file(model), repository.commit)
     except StartupError:
         raise
     except errors.GatedRepoError:
