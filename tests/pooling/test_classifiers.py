@@ -114,9 +114,10 @@ def test_distilbert_gives_the_sentiments_of_transformers_in_vllms_and_teis_forma
         assert predict([TEXTS[:1], TEXTS]).json() == [single, predict(TEXTS).json()]
 
         long = "good " * 600
-        assert predict([long, long]).status_code == 200
-        for inputs, message in [(long, "512"), ([long, "a"], "512"), (["a", "b", "c"], "a pair"), ([], "a pair")]:
-            refused = predict(inputs, truncate=False)
+        assert predict([long, long], truncate=True).status_code == 200
+        remedy = "512: shorten it, or set truncate to true"
+        for inputs, message in [(long, remedy), ([long, "a"], remedy), (["a", "b", "c"], "a pair"), ([], "a pair")]:
+            refused = predict(inputs)
             assert (refused.status_code, refused.json()["error_type"]) == (422, "Validation")
             assert message in refused.json()["error"]
         for path, body, message in [

@@ -82,8 +82,8 @@ class TeiTruncation(msgspec.Struct, kw_only=True):
     truncate: bool | None = None
     truncation_direction: Literal["left", "Left", "right", "Right"] = "right"
 
-    def truncated(self, params: PoolingParams, default: bool = False) -> PoolingParams:
-        if not (default if self.truncate is None else self.truncate):
+    def truncated(self, params: PoolingParams) -> PoolingParams:
+        if not self.truncate:
             return params
         left = self.truncation_direction.lower() == "left"
         return replace(params, truncate_prompt_tokens=-1, truncation_side="left" if left else "right")

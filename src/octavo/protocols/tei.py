@@ -10,7 +10,7 @@ from octavo.engine.input_processor import ProcessedInput
 from octavo.engine.inputs import EmbeddingInput
 from octavo.engine.pooling import PoolingParams, TextPair
 from octavo.protocols.base import JSON, ApiCall, ApiProtocol, InferenceEndpoint, ParsedRequest
-from octavo.protocols.errors import HttpError, ascii_json, invalid_request, message_with_param
+from octavo.protocols.errors import CODE_HEADER, HttpError, ascii_json, message_with_param
 from octavo.protocols.pooling import TeiTruncation, as_batch
 from octavo.protocols.writing import PoolingWriter
 
@@ -53,7 +53,7 @@ def parse_predict(call: ApiCall) -> ParsedRequest:
         ranked = map(partial(_best_first, job.config.labels), job.outputs())
         return ranked if several else next(ranked)
 
-    params = body.truncated(PoolingParams(use_activation=not body.raw_scores), default=True)
+    params = body.truncated(PoolingParams(use_activation=not body.raw_scores))
     inputs = list(map(_text_or_pair, given if several else [given]))
     source = EmbeddingInput(inputs=inputs, task="classify", params=params)
     return ParsedRequest(source, partial(PoolingWriter, call, predictions))
@@ -79,10 +79,19 @@ def format_error(error: HttpError) -> dict[str, Any]:
     return {"error": message_with_param(error), "error_type": kind}
 
 
+def _invalid(error: InvalidRequestError) -> HttpError:
+    """The remedy for a long text has another name in TEI's bodies."""
+    return HttpError(
+        422,
+        str(error).replace("truncate_prompt_tokens to -1", "truncate to true"),
+        error.param,
+        {CODE_HEADER: error.code} if error.code else None,
+    )
+
+
 def _endpoint(**fields: Any) -> InferenceEndpoint:
-    invalid = partial(invalid_request, status=422)
     return InferenceEndpoint(
-        response_types={JSON: list}, param_names={"input": "inputs"}, rewrite_error=invalid, **fields
+        response_types={JSON: list}, param_names={"input": "inputs"}, rewrite_error=_invalid, **fields
     )
 
 
