@@ -15,6 +15,7 @@ from octavo.engine.core import EngineCore
 from octavo.engine.startup import load_model
 from octavo.lora.request import LoRARequest
 from octavo.metrics.engine import EngineMetrics
+from tests.images.helpers import FERN, image_url
 from tests.loader.editing import save_tensors
 from tests.loader.quantizers import quantize
 from tests.models.test_layouts import CONFIGS
@@ -22,6 +23,7 @@ from tests.server.helpers import eventually, serving
 from tests.support import write_model
 from tests.support.adapters import peft_logprobs, write_adapter
 from tests.support.tiny import randomize, write_tokenizer
+from tests.support.vision import write_gemma3
 
 TOKENS = np.random.default_rng(3).integers(3, 500, 50).tolist()
 SCORING = SamplingParams(max_tokens=3, temperature=0, prompt_logprobs=0, logprobs=0, ignore_eos=True)
@@ -129,6 +131,18 @@ def test_what_an_adapter_holds_for_images_is_passed_over(tmp_path):
     assert any("vision_tower" in name for name in load_file(adapter / "adapter_model.safetensors"))
     [(got, ids)] = scored(LLM(model, device="cpu", dtype="float32", enable_lora=True, max_model_len=64), [adapter])
     np.testing.assert_allclose(got, peft_logprobs(model, adapter, ids), atol=5e-3)
+
+
+def test_an_adapter_takes_images_only_if_it_leaves_the_vision_tower_unchanged(tmp_path):
+    model = write_gemma3(tmp_path / "model")
+    llm, chat = LLM(model, device="cpu", enable_lora=True), [{"role": "user", "content": [image_url(FERN)]}]
+    trained, untrained = (
+        LoRARequest(name, id, str(write_adapter(tmp_path / name, model, target_modules=["q_proj"], **options)))
+        for id, name, options in ((1, "trained", {}), (2, "untrained", {"init_lora_weights": True}))
+    )
+    assert llm.chat(chat, SCORING, lora_request=untrained) and llm.generate("Hello", SCORING, lora_request=trained)
+    with pytest.raises(ValueError, match="changes the vision tower"):
+        llm.chat(chat, SCORING, lora_request=trained)
 
 
 def test_an_adapter_that_ends_in_zeros_is_refused_and_an_untrained_one_is_not(tiny_llama, adapters, tmp_path):

@@ -23,3 +23,4 @@ class LoRAAdapter:
     path: str
     digest: str  # a hash of its weights, for the prefix cache
     matrices: Mapping[str, LoRAWeights]  # by the name of the weight
+    adapts_vision: bool = False  # it also changes the vision tower, which takes no adapter here

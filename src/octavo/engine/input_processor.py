@@ -213,7 +213,7 @@ class InputProcessor:
     ) -> Prompt:
         """For counting tokens: the prompt need not fit the context."""
         return _encode_chat(
-            self.long_prompts, chat, add_special_tokens, partial(self._load_images, load_images, "", "messages")
+            self.long_prompts, chat, add_special_tokens, partial(self._load_images, load_images, None, "messages")
         )
 
     def _process_generation(
@@ -231,7 +231,7 @@ class InputProcessor:
         resolved = self._params.resolve(source, params, adapter, infill.stop_ids if infill else ())
 
         param = "messages" if isinstance(source.prompts[0], ChatInput) else "multi_modal_data"
-        load_images = partial(self._load_images, load_images, resolved.cache_salt, param)
+        load_images = partial(self._load_images, load_images, resolved, param)
         prompts, parser_config = self._tokenize(source, params.n, max_tokens, load_images)
         _check_totals(prompts, params.n, resolved.prompt_logprobs)
         format_field = source.format_field if params.structured_outputs else "tools"
@@ -290,17 +290,22 @@ class InputProcessor:
             raise UnsuitableModelError("this is a pooling model: use it to embed, classify, score or rerank", "model")
 
     def _load_images(
-        self, load: LoadImages | None, cache_salt: str, param: str, sources: Sequence[object]
+        self, load: LoadImages | None, resolved: ResolvedParams | None, param: str, sources: Sequence[object]
     ) -> Sequence[ProcessedImage]:
         if self.images is None:
             flags = "--language-model-only or --limit-mm-per-prompt turns them off"
             cause = flags if self._text_only_by_flag else "it has no vision encoder that octavo supports"
             raise UnsuitableModelError(f"this model does not take images ({cause}): leave them out", param)
+        if resolved and resolved.adapter and resolved.adapter.adapts_vision:
+            problem = "this adapter changes the vision tower, which is not supported"
+            raise InvalidRequestError(f"{problem}: leave the images out, or merge the adapter into the model", param)
         if len(sources) > (limit := self.images.max_images):
             problem = f"there are {len(sources)} images, but the limit is {limit} (see --limit-mm-per-prompt)"
             raise InvalidRequestError(f"{problem}: send fewer", param)
         try:
-            return load(sources) if load else self.images.load_blocking(sources, cache_salt)
+            return (
+                load(sources) if load else self.images.load_blocking(sources, resolved.cache_salt if resolved else "")
+            )
         except InvalidRequestError as error:
             raise InvalidRequestError(str(error), param) from None
 

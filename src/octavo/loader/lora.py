@@ -63,8 +63,13 @@ def read_adapter(
         _check_options(peft, mapper)
         shards = SafetensorsWeights(folder, name)
         used = {key: stored for key, stored in shards.tensors.items() if not mapper.is_vision(_strip_prefix(key))}
-        if config.encoder and (skipped := len(shards.tensors) - len(used)):
-            logger.warning("The adapter %r has %d tensors for the vision tower, which are not applied", name, skipped)
+        # Training on text alone leaves the tower's lora_B at zero, which changes nothing.
+        vision = (key for key in shards.tensors if key not in used and ".lora_A." not in key)
+        adapts_vision = bool(config.encoder) and any(
+            shards.read(key, shards.tensors[key].shape).to_float32().any() for key in vision
+        )
+        if adapts_vision:
+            logger.warning("The adapter %r changes the vision tower, which is not supported: it takes no images", name)
         # lora_B starts as zeros, and stays so in a module that got no gradient. lora_A starts random.
         check_integrity(used, {key for key in used if ".lora_A." in key})
         matrices = _read_matrices(
@@ -80,7 +85,7 @@ def read_adapter(
     for weight, (down, up) in sorted(matrices.items()):
         for part in (f"{weight} {len(down)}".encode(), down.data, up.data):
             digest.update(part)
-    return LoRAAdapter(name, path, digest.hexdigest(), matrices)
+    return LoRAAdapter(name, path, digest.hexdigest(), matrices, adapts_vision)
 
 
 def _strip_prefix(stored: str) -> str:
