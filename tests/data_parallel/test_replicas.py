@@ -147,8 +147,11 @@ def test_replicas_with_ranks_end_with_a_killed_parent(tiny_llama, tmp_path):
         assert len({complete(server.http, 8) for _ in range(2)}) == 1
         processes = [*replicas_of(server), *ranks_under(server.process.pid)]
         assert len(processes) == 4
+        folder = Path(os.fsdecode(Path(f"/proc/{processes[0]}/cmdline").read_bytes().split(b"\0")[4]))
+        assert (folder / "0.sock").exists()
         server.process.kill()
         wait_for(lambda: not any(map(alive, processes)), "the children to end", 30)
+        assert not folder.exists()
 
 
 def test_a_failed_start_is_reported_once(tiny_llama, tmp_path):

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pickle
+import shutil
 import signal
 import subprocess
 import sys
@@ -18,10 +19,18 @@ _MAX_ERROR_BYTES = 4096  # fits any pipe's buffer, so the child never blocks on 
 
 
 class WorkerProcess:
-    """Starts at once. `name` is only for tools such as `ps`, and `cpus` are the CPUs to pin the process to."""
+    """Starts at once. `name` is only for tools such as `ps`, and `cpus` are the CPUs to pin the process to.
+
+    `folder` is a temporary folder of the parent's, which the process removes if the parent dies.
+    """
 
     def __init__(
-        self, name: str, target: Callable[[], object], cpus: Sequence[int] = (), env: Mapping[str, str] = {}
+        self,
+        name: str,
+        target: Callable[[], object],
+        cpus: Sequence[int] = (),
+        env: Mapping[str, str] = {},
+        folder: str = "",
     ) -> None:
         reader, writer = os.pipe()
         self._error_pipe = os.fdopen(reader, "rb", buffering=0)
@@ -29,7 +38,7 @@ class WorkerProcess:
         self.error = ""  # the message of an `OctavoError` that ended the process; set by `poll`
         try:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", __name__, name, *map(str, (os.getpid(), writer, *cpus))],
+                [sys.executable, "-m", __name__, name, folder, *map(str, (os.getpid(), writer, *cpus))],
                 stdin=subprocess.PIPE,
                 pass_fds=[writer],
                 env={**os.environ, "PYTHONSAFEPATH": "1", **env},
@@ -61,18 +70,20 @@ def describe_exit(status: int) -> str:
     return str(signal.strsignal(-status)) if status < 0 else f"status {status}"
 
 
-def _exit_with_parent(parent: int) -> None:
+def _exit_with_parent(parent: int, folder: str) -> None:
     """Polls, because Linux's PR_SET_PDEATHSIG fires as soon as the thread that started the child ends."""
     while os.getppid() == parent:
         time.sleep(POLL_INTERVAL)
+    if folder:
+        shutil.rmtree(folder, ignore_errors=True)
     os._exit(1)
 
 
 def _main() -> None:
-    parent, error_pipe, *cpus = map(int, sys.argv[2:])
+    parent, error_pipe, *cpus = map(int, sys.argv[3:])
     if cpus and hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, cpus)  # before any thread starts, so that all of them inherit it
-    threading.Thread(target=_exit_with_parent, args=[parent], name="octavo-parent", daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=[parent, sys.argv[2]], name="octavo-parent", daemon=True).start()
     try:
         pickle.load(sys.stdin.buffer)()
     except OctavoError as error:

@@ -93,7 +93,7 @@ class LocalReplica:
         spec = spec.with_resources(share.threads, share.memory_fraction).with_server(uds=str(socket))
         self._socket = socket
         self._process = WorkerProcess(
-            f"replica-{spec.index}", spec.run, share.cpus, {"OPENBLAS_NUM_THREADS": "1"} | share.env
+            f"replica-{spec.index}", spec.run, share.cpus, {"OPENBLAS_NUM_THREADS": "1"} | share.env, str(socket.parent)
         )
 
     def url(self) -> str:
