@@ -54,6 +54,7 @@ class ResponseStream:
     def stop(self) -> None:
         if self._keep_alive_task:
             self._keep_alive_task.cancel()
+            self._keep_alive_task = None  # its traceback leads back here, and a cycle would keep the request's body
 
     async def open(self) -> None:
         if not self.opened:

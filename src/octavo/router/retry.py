@@ -90,6 +90,7 @@ async def _attempt(proxy: ProxyRequest, replica: Replica, cached_tokens: int) ->
         ctx.clear_callbacks()
         replica.attempts.discard(task)
         proxy.assign(None)
+        del task  # its error's traceback leads back here, and a cycle would keep the request's body
 
 
 async def forward_to_any(

@@ -84,6 +84,8 @@ class ResponseTracker:
                 self._owners.popitem(last=False)
 
     def record_replica(self, ctx: RequestContext, replica: Replica) -> None:
+        if ctx.route != "/v1/responses" or ctx.fields.get("store") is False:
+            return
         self._replicas[ctx.id] = replica
         if len(self._replicas) > _MAX_TRACKED_RESPONSES:
             self._replicas.popitem(last=False)

@@ -126,3 +126,4 @@ async def request_context(server: BaseServer, request: Request) -> AsyncIterator
         raise
     finally:
         await server.admission.close(ctx)
+        ctx.abort_reason = None  # its traceback leads back to `ctx`, and a cycle would keep the request's body

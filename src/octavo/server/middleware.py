@@ -122,6 +122,7 @@ class RequestMiddleware:
                 await self._burst_limiter.wait()
             await self._app(scope, receive, wrapped_send)
         finally:
+            del scope[RAW_SEND]  # it refers to the scope, and a cycle would keep any unread body
             if path not in _PROBE_PATHS:
                 method = scope["method"] if scope["method"] in _METHODS else "other"
                 size = int(headers.get(b"content-length", 0))
