@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from octavo.cli.command import Command, ParsedArgs
 from octavo.config.settings import setting, validate
 from octavo.core.errors import OctavoError
+from octavo.core.io_utils import format_size
 
 if TYPE_CHECKING:
     from octavo.backends.cpu.weight_cache import WeightCacheEntry
@@ -81,10 +82,6 @@ def print_table(rows: Sequence[Sequence[str]]) -> None:
 def _total(entries: Sequence["WeightCacheEntry"]) -> str:
     size = format_size(sum(entry.size for entry in entries))
     return f"{len(entries)} {'entry' if len(entries) == 1 else 'entries'} ({size})"
-
-
-def format_size(size: int) -> str:
-    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
 
 
 LIST = Command("cache list", "[flags]", "list the cache of packed weights", (), run_list)

@@ -9,11 +9,12 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from octavo.cli.cache import format_size, print_table
+from octavo.cli.cache import print_table
 from octavo.cli.client import ChatSettings, ClientSettings, ResponseSettings, chat
 from octavo.cli.command import Command, ParsedArgs, UsageError
 from octavo.config.server_settings import ServerSettings
 from octavo.config.settings import EngineSettings, setting
+from octavo.core.io_utils import format_size
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""Opens users' text files, and shows progress bars."""
+"""Opens users' text files, and shows progress bars and sizes."""
 
 import io
 import json
@@ -48,3 +48,7 @@ class _LogLines(io.TextIOBase):
         if text.strip():
             print(text.strip(), file=sys.stderr, flush=True)
         return len(text)
+
+
+def format_size(size: int) -> str:
+    return f"{size / 1e9:.2f} GB" if size >= 1e9 else f"{max(size, 0) / 1e6:.1f} MB"

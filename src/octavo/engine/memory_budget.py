@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from octavo.backends.capacity import MemoryRequirements, least_cache_bytes
 from octavo.config.settings import EngineSettings
 from octavo.core.errors import StartupError
+from octavo.core.io_utils import format_size
 from octavo.distributed.devices import choose_device
 from octavo.distributed.loading import device_memory
 
@@ -101,7 +102,3 @@ def _divide_for_swapping(demands: Sequence[MemoryDemand], budget: int) -> list[i
         kv_size if shares[index] + min(shares[:index] + shares[index + 1 :]) <= budget else demand.max_kv
         for index, (demand, kv_size) in enumerate(zip(demands, kv_sizes, strict=True))
     ]
-
-
-def format_size(size: int) -> str:
-    return f"{size / 1e9:.2f} GB" if size >= 1e9 else f"{max(size, 0) / 1e6:.1f} MB"

@@ -10,9 +10,10 @@ from typing import Literal
 from octavo.backends.capacity import int4_advice
 from octavo.config.settings import EngineSettings
 from octavo.core.errors import StartupError
+from octavo.core.io_utils import format_size
 from octavo.distributed.devices import choose_device
 from octavo.distributed.loading import estimate_memory
-from octavo.engine.memory_budget import DeviceMemory, format_size
+from octavo.engine.memory_budget import DeviceMemory
 from octavo.loader import open_checkpoint
 from octavo.loader.checkpoint import has_model_files
 from octavo.loader.hub import DownloadOptions, download_any

@@ -12,6 +12,7 @@ from octavo.config.settings import EngineSettings
 from octavo.core.errors import StartupError, raise_startup_errors
 from octavo.core.events import StatsListener
 from octavo.core.executor import Capacity, DeviceInfo, DeviceUsage, Executor
+from octavo.core.io_utils import format_size
 from octavo.core.platform import return_free_memory
 from octavo.distributed import open_executor
 from octavo.distributed.devices import choose_device
@@ -25,7 +26,6 @@ from octavo.engine.memory_budget import (
     MemoryDemand,
     apply_memory_budget,
     divide_kv_memory,
-    format_size,
     memory_demand,
 )
 from octavo.engine.probes import probe
