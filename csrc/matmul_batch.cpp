@@ -47,6 +47,7 @@ void MatmulBatch::run() {
     const int rows = product.inputs.rows, tiles = ceil_div(rows, height);
     const int wanted = std::max(ceil_div(tiles, max_rows / height), kTasksPerThread * runtime_.threads() / panels);
     product.block_rows = ceil_div(tiles, std::min(wanted, tiles)) * height;
+    // A region is `streams` runs of `stride` panels, and a task takes the same place in each run.
     product.streams = streamed ? streams : 1;
     product.stride = ceil_div(product.panels, product.streams * regions);
     const int region = product.stride * product.streams;

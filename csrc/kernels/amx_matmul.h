@@ -62,7 +62,8 @@ void multiply_on_amx(const Matrix& matrix, const Inputs& inputs, const MatmulTas
   const int block = round_up(ceil_div(steps, ceil_div(steps, kAmxBlockSteps)), kGridChunks / kStepChunks);
   const int row_tiles = ceil_div(task.end_row - task.first_row, kHeight);
 
-  // The rows from `finished` to `summed` have their sums, and wait for the epilogue.
+  // The rows from `finished` to `summed` have their sums, and wait for the epilogue. It finishes one tile's rows
+  // during the next tile, so with one block of inputs a ring of two tiles holds them.
   int finished = task.first_row, summed = task.first_row;
   const auto sums_of = [&](int row) {
     const int index = row - task.first_row;
@@ -83,7 +84,7 @@ void multiply_on_amx(const Matrix& matrix, const Inputs& inputs, const MatmulTas
     const std::byte* end = panel + chunk_offset(matrix.format, (first + count) * kStepChunks);
     const std::byte* weights = begin;
     if constexpr (!std::is_void_v<Coded>) {
-      float* expanded = scratch + kMaxTaskRows * kTileWidth;
+      float* expanded = scratch + kScratchSums;
       expand<Dot>(Coded{{begin, {}}}, count * kStepChunks, reinterpret_cast<I32*>(expanded));
       weights = reinterpret_cast<const std::byte*>(expanded);
     }
@@ -126,7 +127,7 @@ void multiply_grouped_on_amx(const Matrix& matrix, const Inputs& inputs, const M
   const size_t group_bytes = (1 + units * Bits / 2) * kPairBytes;
   const int block = kAmxGroupedBlockSteps / steps, row_tiles = ceil_div(task.end_row - task.first_row, kAmxRows);
   F32* totals = reinterpret_cast<F32*>(scratch);
-  I32 *codes = reinterpret_cast<I32*>(scratch + kMaxTaskRows * kTileWidth), sums[2][4 * kAmxRows];
+  I32 *codes = reinterpret_cast<I32*>(scratch + kScratchSums), sums[2][4 * kAmxRows];
   std::memset(totals, 0, (task.end_row - task.first_row) * kPairBytes);
 
   for (int first = 0; first < groups; first += block) {

@@ -38,6 +38,7 @@ void epilogue(const Matrix& matrix, const Inputs& inputs, int panel, int first_r
       const F32 gate_bias = load(bias + column), up_bias = load(bias + round_up(matrix.outputs, kChunk) + column);
       for (int i = 0; i < height; ++i) y[i][0] += gate_bias, y[i][1] += up_bias;
     }
+    // A gated matrix stands alone in its padded rows, so whole vectors may be written.
     for (int i = 0; i < height; ++i) store(out[first_row + i] + column, activate_gated(activation, y[i][0], y[i][1]));
     return;
   }

@@ -125,7 +125,7 @@ void multiply_fp4(const Matrix& matrix, const Inputs& inputs, const MatmulTask& 
   const bool decoded = rows > tile_rows;
   const int slice = task.panels > 1 ? 128 / Group : decoded ? kFp4BlockGroups : groups;
   F32* sums = reinterpret_cast<F32*>(scratch);  // [panel][row][2]
-  I32* bytes = reinterpret_cast<I32*>(scratch + kMaxTaskRows * kTileWidth);
+  I32* bytes = reinterpret_cast<I32*>(scratch + kScratchSums);
   std::memset(sums, 0, task.panels * rows * 2 * sizeof(F32));
   const size_t panel_size = panel_bytes(matrix);
   for (int first = 0; first < groups; first += slice) {

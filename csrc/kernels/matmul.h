@@ -16,7 +16,7 @@ constexpr int kBlockBytes = 2048 * kTileWidth;              // of weights: this 
 constexpr int kStreamedRows = kLanes < 16 ? 4 : kTileRows;  // up to which memory is the limit
 constexpr int kVectorTaskRows = 256;
 
-constexpr size_t kMultiplyScratch = kMaxTaskRows * kTileWidth + kBlockBytes / sizeof(float);
+constexpr size_t kMultiplyScratch = kScratchSums + kBlockBytes / sizeof(float);
 static_assert(kFp4BlockGroups * Fp4Bytes<kMxfp4Group>::kVectors * sizeof(I32) <= kBlockBytes);
 
 // One tile of rows, which decodes a `Coded` format in registers. Memory is the limit, and some cores get more
@@ -63,7 +63,7 @@ void multiply_with(const Matrix& matrix, const Inputs& inputs, const MatmulTask&
     const bool last = first + count == chunks;
     const std::byte* weights = begin;
     if constexpr (!std::is_void_v<Coded>) {
-      float* expanded = scratch + kMaxTaskRows * kTileWidth;
+      float* expanded = scratch + kScratchSums;
       expand<Dot>(Coded{{begin, {}}}, count, reinterpret_cast<I32*>(expanded));
       weights = reinterpret_cast<const std::byte*>(expanded);
     }

@@ -27,6 +27,9 @@ constexpr int kGridChunks = 4;
 constexpr int kStreamAhead = 3072;  // bytes to prefetch, when each weight is used once
 constexpr int kSliceBytes = 512;    // read from each of several streams in turn; more gets less from memory
 
+// A matmul's scratch holds a task's sums, and then a block of decoded weights.
+constexpr size_t kScratchSums = kMaxTaskRows * kTileWidth;
+
 constexpr int kMinStep = 2, kBaseUnit = 4, kMinMiddle = 102;
 // In the low half of a grid byte: the step. In the high half: where the code 8 lies.
 template <class V>

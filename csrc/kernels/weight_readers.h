@@ -122,7 +122,8 @@ template <class Dot, class Coded>
 void expand(Coded coded, int chunks, I32* out) {
   for (int chunk = 0; chunk < chunks; ++chunk) {
     coded.open(chunk);
-    _Pragma("GCC unroll 16") for (int i = 0; i < 2 * kChunk / Dot::depth; ++i)* out++ = coded.lanes(i / 2, i % 2);
+#pragma GCC unroll 16
+    for (int i = 0; i < 2 * kChunk / Dot::depth; ++i) *out++ = coded.lanes(i / 2, i % 2);
   }
 }
 
