@@ -21,8 +21,17 @@ def test_the_engine_under_the_interpreter(pytestconfig):
     interpret(pytestconfig, sys.executable, "-m", "pytest", "-q", str(Path(__file__).parent / "interpreted"))
 
 
+def rehearse(config, folder, arguments):
+    """The outcome of each part."""
+    interpret(config, "make", "gpu-check", f"PYTHON={sys.executable}", f"ARGS=--report {folder}/out.json {arguments}")
+    return {name: part["outcome"] for name, part in json.loads((folder / "out.json").read_text())["parts"].items()}
+
+
 def test_the_whole_gpu_check_passes_its_rehearsal(pytestconfig, tmp_path):
     """This also runs each kernel against torch."""
-    interpret(pytestconfig, "make", "gpu-check", f"PYTHON={sys.executable}", f"ARGS=--report {tmp_path}/report.json")
-    parts = json.loads((tmp_path / "report.json").read_text())["parts"]
-    assert [name for name, part in parts.items() if part["outcome"] != "passed"] == ["engine: running out of memory"]
+    outcomes = rehearse(pytestconfig, tmp_path, "--minutes inf")
+    assert [name for name, outcome in outcomes.items() if outcome != "passed"] == ["engine: running out of memory"]
+
+
+def test_the_gpu_check_skips_measurements_once_its_time_is_up(pytestconfig, tmp_path):
+    assert rehearse(pytestconfig, tmp_path, "--only roofline --minutes 0") == {"speed: roofline": "skipped"}

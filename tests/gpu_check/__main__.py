@@ -28,6 +28,7 @@ def main():
     parser = argparse.ArgumentParser(prog="make gpu-check", description=__doc__)
     parser.add_argument("--report", type=Path, default=Path("gpu-report.json"), help="where to write the results")
     parser.add_argument("--only", nargs="+", default=[""], metavar="TEXT", help="run the parts whose names hold one")
+    parser.add_argument("--minutes", type=float, default=8, help="skip the measurements that would end later")
     arguments = parser.parse_args()
     names = [name for name in parts.PARTS if any(text.lower() in name.lower() for text in arguments.only)]
     if not names:
@@ -40,7 +41,7 @@ def main():
 
     results, machine = {}, _machine(gpu)
     print(", ".join(f"{key} {value}" for key, value in machine.items()), flush=True)
-    for name, result in _results(gpu, names):
+    for name, result in _results(gpu, names, began + 60 * arguments.minutes):
         results[name] = result
         print(f"{result['outcome']:8}{name} ({result['seconds']} s) {result.get('reason', '')}".rstrip())
         for label, value in result.get("figures", {}).items():
@@ -54,7 +55,7 @@ def main():
     return 0 if passed else 1
 
 
-def _results(gpu, names):
+def _results(gpu, names, deadline):
     """Tests spend their time compiling, so they run side by side. Each measurement then has the machine to itself."""
     measurements = [name for name in names if name.startswith("speed")]
     context = multiprocessing.get_context("forkserver")
@@ -71,8 +72,14 @@ def _results(gpu, names):
     with ThreadPoolExecutor(max(min(usable_cores(), gpu.free_memory() // _PART_BYTES), 1)) as threads:
         for done in as_completed([threads.submit(run_apart, name) for name in names if name not in measurements]):
             yield done.result()
+    longest = 0
     for name in measurements:
-        yield name, parts.run(name)
+        if time.monotonic() + longest > deadline:
+            yield name, {"outcome": "skipped", "reason": "no time is left: use --only or --minutes", "seconds": 0}
+        else:
+            result = parts.run(name)
+            longest = max(longest, result["seconds"])
+            yield name, result
 
 
 def _machine(gpu):

@@ -285,11 +285,11 @@ def cases():
         "Llama-3.1-8B": part(model, shape=LLAMA_8B, workloads=[*usual, OFFLINE, ONE._replace(sampled=True), LONG]),
         "Llama-3.1-8B in FP8": part(model, shape=LLAMA_8B, workloads=usual, quant_format=shapes.FP8),
         "Llama-3.1-8B in AWQ": part(model, shape=LLAMA_8B, workloads=usual, quant_format=shapes.AWQ),
+        "host time": host_time,
         "Qwen2.5-7B over HTTP": part(http_server, shape=shapes.QWEN2_7B, workloads=usual[:3]),
         # In 16 bits, its weights would leave an 80 GB card little room for recurrent states.
         "Qwen3.5-35B-A3B in FP8": part(model, shape=shapes.QWEN3_5_35B_A3B, workloads=usual, quant_format=shapes.FP8),
         "gpt-oss-20b": part(model, shape=shapes.GPT_OSS_20B, workloads=brief, quant_format=MXFP4),
-        "host time": host_time,
         "Llama-3.1-8B with Transformers' generate": transformers_generate,
         "SmolLM2-1.7B in 8 GB": small_card,
         "Llama-3.1-8B --batch-invariant": part(

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from octavo.backends.cuda.gpu import Gpu
 from octavo.core.batch import NO_STATE, BlockTables, ForwardBatch
+from octavo.core.errors import StartupError
 
 Array = NDArray[Any]
 
@@ -242,6 +243,11 @@ class InputBuffers:
         feature_width: int = 0,
         dtype: torch.dtype = torch.float32,
     ) -> None:
+        if tables.blocks.size > np.iinfo(np.int32).max:  # work items hold offsets into them
+            raise StartupError(
+                f"the block tables would have {tables.blocks.size} entries, which is too many for a GPU: "
+                "lower --max-model-len or --max-num-seqs, or raise --block-size"
+            )
         self._gpu, self._planner, self._logit_rows, self._feature_width = gpu, planner, logit_rows, feature_width
         self._features = torch.empty((rows, feature_width), dtype=dtype, device=gpu.device)
         self._buffer = torch.zeros(self._layout(rows)[1], dtype=torch.int32, device=gpu.device)
@@ -264,7 +270,9 @@ class InputBuffers:
         if rows > len(span):
             slots = np.concatenate([slots, np.full((rows - len(span), groups), -1)])
         token_type_ids = positions[:0] if batch.segment_starts is None else positions >= batch.segment_starts[span]
-        adapters = np.full(rows, -1) if adapters is None else adapters[span]
+        row_adapters = np.full(rows, -1)
+        if adapters is not None:
+            row_adapters[: len(span)] = adapters[span]
         work = self._planner.plan(batch, self._tables)
 
         places, length = self._layout(rows)
@@ -273,8 +281,8 @@ class InputBuffers:
         staged[:] = 0
         states = _state_arrays(batch, span, index)
         media = self._stage_media(batch, positions) if self._feature_width else (positions[:0],) * 3
-        contents = (batch.tokens, positions, slots, token_type_ids, adapters, batch.logit_rows, *media, *work, *states)
-        for place, array in zip(places, contents, strict=False):
+        tokens = batch.tokens, positions, slots, token_type_ids, row_adapters, batch.logit_rows
+        for place, array in zip(places, (*tokens, *media, *work, *states), strict=False):
             if size := array.size:
                 staged[place][:size] = array.ravel()
         self._buffer[:length].copy_(host, non_blocking=True)

@@ -100,11 +100,12 @@ def memory_requirements_on(
     rope_tables = context * 2 * 4 * sum(map(rope_table_width, {op.rope for op in program.attentions}))
     attention_width = max((op.out.width for op in program.attentions), default=0)
     partials = max(max_cascade_rows(limits), _MIN_PARTIAL_ROWS) * attention_width * 4 * _PARTIALS_PER_ROW
+    block_tables = limits.sequences * -(-context // settings.block_size) * len(kv_layout.windows) * 4
     unmeasured = unmeasured_bytes(len(kv_layout.tensors) + len(program.state_sizes))
     return MemoryRequirements(
         describe_precision(gpu, settings, numerics, quant_formats),
         matrices + vector_bytes(program, numerics.itemsize),
-        activations + logits + rope_tables + partials + unmeasured,
+        activations + logits + rope_tables + partials + block_tables + unmeasured,
         kv_layout.block_bytes(lambda spec: settings.block_size * _token_bytes(spec, numerics)),
         kv_layout.windows,
         limits,

@@ -14,6 +14,7 @@ from octavo.core.batch import Ints, LogprobsArrays, SamplerOutput, SamplingMetad
 
 # Each top logprob costs a pass over the row. Beyond this many, sorting is faster.
 MAX_SEARCHED_LOGPROBS = 64
+_BIASED_ROWS = 64  # at a time, since each takes a copy of its bias table
 _HEADER = 4  # columns of `score_tokens` before the top logprobs
 
 
@@ -71,7 +72,9 @@ class CudaSampler:
             raw = logits.clone()
         if edits is not None and edits.tables:
             biased, indices, tables = upload(gpu, *edits.stacked_bias_tables(self.vocab_size))
-            logits.index_add_(0, biased, tables.view(torch.float32).view(-1, self.vocab_size)[indices])
+            tables = tables.view(torch.float32).view(-1, self.vocab_size)
+            for some, own in zip(biased.split(_BIASED_ROWS), indices.split(_BIASED_ROWS), strict=True):
+                logits.index_add_(0, some, tables[own])
         if edits is not None and (count := len(edits.rows)):
             arrays = upload(gpu, edits.rows, edits.tokens, edits.bias, edits.repetition, edits.penalty)
             sampling.edit_logits[(triton.cdiv(count, 256),)](logits, *arrays, count, self.vocab_size, 256, **FUSED)
