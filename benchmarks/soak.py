@@ -52,6 +52,9 @@ EVENTS = {  # A run in which one of these never happens has proved too little.
 }
 PERIOD = 10  # seconds; the clients work and rest together, so that memory runs short even at a low mean load
 MAX_GROWTH_MB = 16
+# Resident memory hides a small leak, since the heap fragments and the dashboard's history takes an hour to fill its
+# 3 MB. Neither adds allocations. Garbage that awaits collection adds a few, and so do new prompts in the routing table.
+SPARE_ALLOCATIONS, MAX_ALLOCATIONS_PER_REQUEST = 10_000, 0.5
 TIMEOUT = 600  # seconds; a response that takes longer counts as lost
 
 Usage = Counter[tuple[str, str, str]]  # by tenant, model and column
@@ -274,6 +277,10 @@ def growth(sizes: list[float]) -> float:
     return sizes[-1] - sizes[max(len(sizes) // 3 - 1, 0)]
 
 
+def leaks(allocations: list[float], requests: list[float]) -> bool:
+    return growth(allocations) > max(SPARE_ALLOCATIONS, MAX_ALLOCATIONS_PER_REQUEST * growth(requests))
+
+
 async def run(cluster: Cluster, soak: Soak, options: argparse.Namespace) -> list[str]:
     """Run the soak test, and return what went wrong."""
     seconds, began = 60 * options.minutes, time.monotonic()
@@ -281,13 +288,19 @@ async def run(cluster: Cluster, soak: Soak, options: argparse.Namespace) -> list
     lasting = {name: cluster.servers[name] for name in ("replica", "gateway")}
     killer = asyncio.create_task(cluster.kill_and_restart(soak, began, seconds, options.kills))
     memory: dict[str, list[float]] = {name: [] for name in lasting}
+    allocations: list[float] = []  # of the gateway
+    requests: list[float] = []
     for stage in range(options.stages):
         until, first_seed = seconds * (stage + 1) / options.stages, options.seed + stage * options.clients
         await asyncio.gather(*(soak.client(first_seed + n, began, until, options.busy) for n in range(options.clients)))
         for name, server in lasting.items():
             await raised_gauges(server)
             memory[name].append(await resting_megabytes(server))
-        print(time.strftime("%X:"), *(f"{name} {sizes[-1]:.0f} MB" for name, sizes in memory.items()), flush=True)
+        metrics = await scrape(soak.gateway)
+        allocations.append(metrics["octavo_python_allocations"])
+        requests.append(metrics["http_requests_total"])
+        resident = ", ".join(f"{name} {sizes[-1]:.0f} MB" for name, sizes in memory.items())
+        print(f"{time.strftime('%X')}: {resident} and {allocations[-1]:,.0f} allocations", flush=True)
     await killer
     print(f"{time.strftime('%X')}: ended after {(time.monotonic() - began) / 60:.1f} minutes\n")
     faults, totals, rows = soak.faults, Counter[str](), []
@@ -301,6 +314,8 @@ async def run(cluster: Cluster, soak: Soak, options: argparse.Namespace) -> list
         rows.append({"process": name, **sizes, "CPU seconds": cpu_seconds(server.pid)})
         if growth(memory[name]) > MAX_GROWTH_MB:
             faults.append(f"the {name} grew by {growth(memory[name]):.0f} MB after warm-up")
+    if leaks(allocations, requests):
+        faults.append(f"the gateway kept {growth(allocations):,.0f} allocations of {growth(requests):,.0f} requests")
     counts = {**soak.counts, **{name: int(totals[metric]) for name, metric in EVENTS.items()}}
     counts["recorded tokens"] = sum(n for row, n in (await soak.recorded_usage()).items() if row[2] != "requests")
     faults += [f"there were no {name}: add --clients or --minutes" for name in EVENTS if not counts[name]]

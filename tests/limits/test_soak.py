@@ -44,3 +44,9 @@ async def notices_a_broken_answer(clients, ask):
 def test_growth_counts_only_after_the_warm_up():
     assert soak.growth([100, 300, 300, 300, 300, 300]) == 0
     assert soak.growth([100, 110, 120, 130, 140, 150]) == 40
+
+
+def test_one_allocation_for_each_request_is_a_leak():
+    requests = [3500 * stage for stage in range(1, 7)]
+    assert soak.leaks([350_000 + count for count in requests], requests)
+    assert not soak.leaks([300_000, 354_000, 358_000, 355_000, 357_000, 359_000], requests)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack
 from functools import partial
@@ -107,6 +108,7 @@ class Gateway(BaseServer):
             )
         failovers = [((kind,), count) for kind, count in self.router.failovers.items()]
         yield counter("octavo_failovers", "Requests that moved to another replica.", "kind", failovers)
+        yield gauge("octavo_python_allocations", "Python's live allocations.", "", [((), sys.getallocatedblocks())])
 
     def handler_for(self, protocol: ApiProtocol, endpoint: Endpoint) -> ASGIApp:
         if isinstance(endpoint, InferenceEndpoint):
