@@ -18,6 +18,7 @@ from octavo.distributed import open_executor
 from octavo.loader import open_checkpoint
 from tests.loader.editing import edit_config
 from tests.loader.quantizers import LAYOUTS, quantize
+from tests.support.heads import MTP
 from tests.support.tiny import RECENT_MODELS, write_model
 
 MEMORY = 320 << 20  # so little that every byte of the model takes from the pool
@@ -58,6 +59,21 @@ def test_the_plan_is_what_the_loader_decides(tiny_llama, monkeypatch, flags, mem
     monkeypatch.setattr("octavo.core.platform.usable_memory", lambda: memory)
     memory_plan, executor = planned(tiny_llama, **flags), loaded(tiny_llama, **flags)
     assert (memory_plan.capacity, memory_plan.requirements.precision) == (executor.capacity, executor.device.precision)
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "deepseek-v3"])
+def test_the_plan_counts_an_mtp_head_if_the_loader_uses_it(tmp_path, monkeypatch, name):
+    folder = MTP(tmp_path, name).folder
+    key = "mtp_num_hidden_layers" if name == "qwen3.5" else "num_nextn_predict_layers"
+    edit_config(folder, **{key: 1}, max_position_embeddings=32768)
+    monkeypatch.setattr("octavo.core.platform.usable_memory", lambda: MEMORY)
+    roomy = planned(folder)
+    assert roomy.head and roomy.capacity == loaded(folder).capacity
+    assert not planned(folder, speculative_config={"method": "suffix"}).head
+
+    half_the_context = {"kv_cache_memory_bytes": 1024 * roomy.requirements.block_bytes}
+    tight = planned(folder, **half_the_context)
+    assert not tight.head and tight.capacity == loaded(folder, **half_the_context).capacity
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

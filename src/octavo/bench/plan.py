@@ -19,16 +19,18 @@ from octavo.config.settings import EngineSettings
 from octavo.core import platform
 from octavo.core.errors import StartupError, raise_startup_errors
 from octavo.core.executor import Capacity, peak_blocks
-from octavo.distributed.composite import reserved_memory
+from octavo.distributed.composite import Measure, reserved_memory
 from octavo.distributed.devices import choose_device
-from octavo.distributed.loading import pipeline_problems, quantization_on_load, with_precision
+from octavo.distributed.loading import pipeline_problems, quantization_on_load, require_room_for_head, with_precision
 from octavo.distributed.placement import apply_cpu_env, threads_per_rank_from_env
 from octavo.kv.manager import first_block_in_window
 from octavo.loader import Checkpoint, open_checkpoint
 from octavo.loader.checkpoint import read_served_config
+from octavo.loader.drafter import DraftModel
 from octavo.loader.files import read_json
 from octavo.loader.hub import resolve_model
 from octavo.loader.quantized import SIDE_FILES
+from octavo.loader.speculation import declared_mtp_head, drafter_settings
 from octavo.loader.weights import (
     ALL_ROWS,
     MAX_GROUP_SIZE,
@@ -43,6 +45,7 @@ from octavo.loader.weights import (
 from octavo.models import build_program
 from octavo.models.config import ModelConfig, QuantizationConfig, TensorType
 from octavo.models.config_dict import ConfigDict
+from octavo.models.draft_heads import with_aux_hidden_states
 from octavo.models.family import LM_HEAD, Shape
 from octavo.models.program import GatedLinear, Linear, MoE, Program, weights_of
 
@@ -86,6 +89,7 @@ class ModelSpec:
     config: ModelConfig
     program: Program
     weights: WeightSource  # used only for its dtypes and quantization formats
+    head: DraftModel | None = None  # for MTP
 
     @property
     def parameters(self) -> int:
@@ -112,6 +116,7 @@ class MemoryPlan:
     capacity: Capacity
     exact: bool = True
     encoder: int = 0  # the weights and workspace for images or audio
+    head: int = 0  # the same for an MTP head, whose keys and values count as the model's
 
     @property
     def kv_cache_bytes(self) -> int:
@@ -161,6 +166,8 @@ def describe_memory(spec: ModelSpec, settings: EngineSettings, hardware: Hardwar
     ]
     if plan.encoder:
         lines.append(f"Encoder     {_format_bytes(plan.encoder):>9}  for images or audio")
+    if plan.head:
+        lines.append(f"MTP head    {_format_bytes(plan.head):>9}  for speculative decoding")
     if plan.reserve:
         lines.append(f"Reserve     {_format_bytes(plan.reserve):>9}  for the runtime")
     if capacity.states:
@@ -187,11 +194,24 @@ def describe_memory(spec: ModelSpec, settings: EngineSettings, hardware: Hardwar
         lines.append(f"{length:>9,}{_format_bytes(size):>12}{count:>21,}{note}")
     if settings.enable_lora:
         lines += ["", "The memory for LoRA adapters is not included."]
+    if drafter_settings(settings):
+        lines += ["", "The memory for the drafter is not included."]
     return lines
 
 
 def plan_memory(spec: ModelSpec, settings: EngineSettings, hardware: Hardware) -> MemoryPlan:
     """Plan one replica or, if it has several ranks, the largest."""
+    if not (spec.head and spec.head.optional):
+        return _plan(spec, settings, hardware)
+    try:
+        plan = _plan(spec, settings, hardware)
+        require_room_for_head(plan.capacity, spec.config, settings)
+        return plan
+    except StartupError:
+        return _plan(replace(spec, head=None), settings, hardware)
+
+
+def _plan(spec: ModelSpec, settings: EngineSettings, hardware: Hardware) -> MemoryPlan:
     if settings.quantization and not (quantization_on_load(settings, spec.config) or spec.config.quantization):
         raise StartupError(
             f"--quantization {settings.quantization} names a checkpoint's format, but {settings.model} is not "
@@ -200,7 +220,9 @@ def plan_memory(spec: ModelSpec, settings: EngineSettings, hardware: Hardware) -
     settings = with_precision(settings, spec.config)
     if hardware.gpu and settings.device == "cpu":
         raise StartupError("--gpu and --device cpu select different devices: remove one")
-    whole = Checkpoint(settings.model, Path(), spec.config, {}, spec.weights, None)
+    whole = Checkpoint(settings.model, Path(), spec.config, {}, spec.weights, None, drafter=spec.head)
+    if spec.head:
+        spec = replace(spec, program=with_aux_hidden_states(spec.program, spec.head.target_layers))
     spec, target_gpu = _largest_rank(spec, settings), _target_gpu(hardware)
     other_gpu = hardware.gpu or (hardware.memory and settings.device == "cuda")  # which needs no torch
     device = "cuda" if other_gpu else choose_device(settings.device)
@@ -251,10 +273,10 @@ def _plan_cpu(
         key=lambda each: each.weights + each.workspace,
     )
     allowed = int(memory * settings.gpu_memory_utilization / num_workers)
-    encoder = reserved_memory(whole, settings, partial(memory_requirements_on, memory)).bytes
-    capacity = _fit(requirements, settings, spec.config.context, allowed - RUNTIME_BYTES - encoder)
+    requirements, encoder, head = _with_parts(requirements, whole, settings, partial(memory_requirements_on, memory))
+    capacity = _fit(requirements, settings, spec.config.context, allowed - RUNTIME_BYTES - encoder - head)
     device = f"CPU, {threads} thread{'s' * (threads > 1)}"
-    return MemoryPlan(device, memory, requirements, RUNTIME_BYTES, capacity, encoder=encoder)
+    return MemoryPlan(device, memory, requirements, RUNTIME_BYTES, capacity, encoder=encoder, head=head)
 
 
 def _plan_cuda(
@@ -266,11 +288,21 @@ def _plan_cuda(
 
         gpu = find_gpu().spec
     context, usable = spec.config.context, cuda_memory.usable_memory(gpu.memory - _CUDA_CONTEXT_BYTES)
-    requirements = cuda_memory.memory_requirements_on(gpu, spec.program, spec.weights, settings, context)
-    encoder = reserved_memory(whole, settings, partial(cuda_memory.memory_requirements_on, gpu)).bytes
+    measure = partial(cuda_memory.memory_requirements_on, gpu)
+    requirements = measure(spec.program, spec.weights, settings, context)
+    requirements, encoder, head = _with_parts(requirements, whole, settings, measure)
     allowed = min(int(settings.gpu_memory_utilization * gpu.memory), usable)
-    capacity = _fit(requirements, settings, context, allowed - encoder)
-    return MemoryPlan(gpu.name, gpu.memory, requirements, 0, capacity, exact=False, encoder=encoder)
+    capacity = _fit(requirements, settings, context, allowed - encoder - head)
+    return MemoryPlan(gpu.name, gpu.memory, requirements, 0, capacity, exact=False, encoder=encoder, head=head)
+
+
+def _with_parts(
+    requirements: MemoryRequirements, whole: Checkpoint, settings: EngineSettings, measure: Measure
+) -> tuple[MemoryRequirements, int, int]:
+    """Returns the requirements with an MTP head's part of each block, and the bytes of the encoder and of the head."""
+    both = reserved_memory(whole, settings, measure)
+    encoder = reserved_memory(replace(whole, drafter=None), settings, measure).bytes
+    return replace(requirements, block_bytes=requirements.block_bytes + both.block_bytes), encoder, both.bytes - encoder
 
 
 def _fit(requirements: MemoryRequirements, settings: EngineSettings, context: int, allowed: int) -> Capacity:
@@ -306,7 +338,9 @@ def read_model_spec(settings: EngineSettings) -> ModelSpec:
     program, quant_formats = build_program(config), {}
     if config.quantization:
         quant_formats = _declared_formats(program, config.quantization, _quantization_section(folder, settings))
-    return ModelSpec(config, program, _DeclaredWeights(settings.model, config.dtype, quant_formats))
+    weights = _DeclaredWeights(settings.model, config.dtype, quant_formats)
+    head = declared_mtp_head(Checkpoint(settings.model, folder, config, {}, weights, None), settings)
+    return ModelSpec(config, program, weights, head)
 
 
 def _quantization_section(folder: Path, settings: EngineSettings) -> ConfigDict:

@@ -34,15 +34,14 @@ def open_executor(checkpoint: Checkpoint, settings: EngineSettings) -> Executor:
         return _load(checkpoint, settings)
     prepare_program(*without_drafter(checkpoint, settings))  # raises for what is not the head's fault
     settings = replace(settings, device=choose_device(settings.device))  # type: ignore[arg-type]
-    wanted = min(settings.max_model_len or checkpoint.config.context, _MIN_CONTEXT_BESIDE_HEAD)
     try:
         if settings.world_size == 1:
-            _require_context(_estimate_capacity(checkpoint, settings), settings, wanted)
+            require_room_for_head(_estimate_capacity(checkpoint, settings), checkpoint.config, settings)
         with ExitStack() as cleanup:
             executor = _load(checkpoint, settings)
             cleanup.callback(executor.close)
             # A GPU's workspace and other ranks' memory are known only now.
-            _require_context(executor.capacity, settings, wanted)
+            require_room_for_head(executor.capacity, checkpoint.config, settings)
             cleanup.pop_all()
         return executor
     except (StartupError, DeviceMemoryError) as error:
@@ -58,7 +57,8 @@ def _estimate_capacity(checkpoint: Checkpoint, settings: EngineSettings) -> Capa
     return needs.capacity_within(allowed - needs.weights - needs.workspace, settings, checkpoint.config.context)
 
 
-def _require_context(capacity: Capacity, settings: EngineSettings, wanted: int) -> None:
+def require_room_for_head(capacity: Capacity, config: ModelConfig, settings: EngineSettings) -> None:
+    wanted = min(settings.max_model_len or config.context, _MIN_CONTEXT_BESIDE_HEAD)
     if capacity.context < wanted and not settings.num_gpu_blocks_override:
         raise StartupError(f"it leaves room for a context of only {capacity.context} tokens")
 

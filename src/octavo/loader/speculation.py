@@ -36,13 +36,14 @@ logger = logging.getLogger(__name__)
 
 _MAX_VOCAB_PADDING = 512  # models with one tokenizer pad their embeddings to different sizes
 _COMPARED_ROWS = 64
+_MTP_LAYER_KEYS = ("mtp_num_hidden_layers", "num_nextn_predict_layers")
 
 
 def open_checkpoint(settings: EngineSettings) -> Checkpoint:
     """Find or download the model and any drafter, and read their configs and the headers of their weights."""
     target, speculation = open_model_files(settings), parse_speculative_config(settings)
     if speculation and speculation.method == "auto":
-        return replace(target, drafter=_default_drafter(target, settings))
+        return replace(target, drafter=_default_drafter(target, settings) if target.stored else None)
     if not speculation or speculation.method not in _OPENERS:
         return target
     if target.config.pooling or (target.config.encoder and target.config.encoder.cross_kv):
@@ -53,6 +54,16 @@ def open_checkpoint(settings: EngineSettings) -> Checkpoint:
     context = min(drafter.context, speculation.max_model_len or drafter.context)
     asked = _on_load(speculation.quantization)
     return replace(target, drafter=replace(drafter, context=context, quantization=asked or drafter.quantization))
+
+
+def declared_mtp_head(target: Checkpoint, settings: EngineSettings) -> DraftModel | None:
+    """The head that the model would use, judging by its config alone."""
+    speculation = parse_speculative_config(settings)
+    if speculation and speculation.method == "mtp":
+        return _open_mtp(target, settings, speculation)
+    hf = ConfigDict(read_json(target.folder / "config.json"))
+    declared = any(part.content.get(key) for part in (hf, hf.section("text_config")) for key in _MTP_LAYER_KEYS)
+    return _default_drafter(target, settings) if declared and speculation and speculation.method == "auto" else None
 
 
 def drafter_settings(settings: EngineSettings) -> EngineSettings | None:
@@ -97,7 +108,7 @@ def _open_draft_model(target: Checkpoint, settings: EngineSettings, speculation:
 
 def _default_drafter(target: Checkpoint, settings: EngineSettings) -> DraftModel | None:
     """Hosts are started by hand, so with several, one could take the head while another leaves it out."""
-    if target.config.pooling or settings.pipeline_parallel_size > 1 or settings.nnodes > 1 or not target.stored:
+    if target.config.pooling or settings.pipeline_parallel_size > 1 or settings.nnodes > 1:
         return None
     try:
         return replace(_open_mtp(target, settings, SpeculativeConfig()), optional=True)
