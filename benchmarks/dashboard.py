@@ -85,6 +85,7 @@ async def photograph(url: str, users: int, seconds: int, theme: str) -> bytes:
         await page.evaluate("() => (window.fetch = () => new Promise(() => {}))")  # keeps that report on show
         loading.cancel()
         await asyncio.wait([loading])
+        await page.wait_for_timeout(1000)  # the usage table comes separately, and lengthens the page
         print(await page.inner_text("#verdict"))
         return await page.screenshot(full_page=True)
 
