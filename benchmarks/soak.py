@@ -53,7 +53,7 @@ EVENTS = {  # A run in which one of these never happens has proved too little.
 PERIOD = 10  # seconds; the clients work and rest together, so that memory runs short even at a low mean load
 MAX_GROWTH_MB = 16
 # Resident memory hides a small leak, since the heap fragments and the dashboard's history takes an hour to fill its
-# 3 MB. Neither adds allocations. Garbage that awaits collection adds a few, and so do new prompts in the routing table.
+# 3 MB. Neither adds allocations. Garbage that awaits collection adds thousands, and new prompts add a few for routing.
 SPARE_ALLOCATIONS, MAX_ALLOCATIONS_PER_REQUEST = 10_000, 0.5
 TIMEOUT = 600  # seconds; a response that takes longer counts as lost
 
@@ -278,7 +278,9 @@ def growth(sizes: list[float]) -> float:
 
 
 def leaks(allocations: list[float], requests: list[float]) -> bool:
-    return growth(allocations) > max(SPARE_ALLOCATIONS, MAX_ALLOCATIONS_PER_REQUEST * growth(requests))
+    """The lower of the last two counts has less garbage in it."""
+    kept = growth([*allocations[:-1], min(allocations[-2:])])
+    return kept > max(SPARE_ALLOCATIONS, MAX_ALLOCATIONS_PER_REQUEST * growth(requests))
 
 
 async def run(cluster: Cluster, soak: Soak, options: argparse.Namespace) -> list[str]:

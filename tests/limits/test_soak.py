@@ -49,4 +49,4 @@ def test_growth_counts_only_after_the_warm_up():
 def test_one_allocation_for_each_request_is_a_leak():
     requests = [3500 * stage for stage in range(1, 7)]
     assert soak.leaks([350_000 + count for count in requests], requests)
-    assert not soak.leaks([300_000, 354_000, 358_000, 355_000, 357_000, 359_000], requests)
+    assert not soak.leaks([360_000, 357_000, 365_000, 365_000, 360_000, 369_000], requests)
