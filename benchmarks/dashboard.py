@@ -113,7 +113,8 @@ async def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         tenants = Path(folder, "tenants.yaml")
         tenants.write_text(yaml.safe_dump({"tenants": TENANTS}))
-        async with launch(["serve", options.model, *pool, *flags, "--tenants", str(tenants)]) as server:
+        files = ["--tenants", str(tenants), "--state-dir", folder]
+        async with launch(["serve", options.model, *pool, *flags, *files]) as server:
             picture = await photograph(f"http://127.0.0.1:{server.port}", options.users, options.seconds, options.theme)
     in_few_colours(picture).save(options.output, optimize=True)
     print(f"{options.output}: {options.output.stat().st_size // 1000} KB")
