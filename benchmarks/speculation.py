@@ -67,11 +67,22 @@ TASKS = {
 Round = dict[str, Reply]
 
 
-async def run_round(arguments: argparse.Namespace, flags: list[str], prompts: dict[str, str]) -> Round:
-    async with serve(arguments.model, flags) as server:
-        await server.chat("Hello!", 8)
-        options = {"temperature": arguments.temperature, "seed": 0}
-        return {name: await server.chat(prompt, arguments.max_tokens, **options) for name, prompt in prompts.items()}
+async def run_round(arguments: argparse.Namespace, flags: list[str], prompts: dict[str, str]) -> tuple[Round, Round]:
+    """With and without drafts. The servers take turns at each prompt, so that machine noise affects both equally."""
+    drafter = ["--speculative-config.model", arguments.draft_model] if arguments.draft_model else []
+    options = {"temperature": arguments.temperature, "seed": 0}
+    on: Round = {}
+    off: Round = {}
+    async with (
+        serve(arguments.model, [*flags, *drafter]) as drafting,
+        serve(arguments.model, [*flags, "--no-speculation"]) as plain,
+    ):
+        for server in (drafting, plain):
+            await server.chat("Hello!", 8)
+        for name, prompt in prompts.items():
+            on[name] = await drafting.chat(prompt, arguments.max_tokens, **options)
+            off[name] = await plain.chat(prompt, arguments.max_tokens, **options)
+    return on, off
 
 
 def compare(label: str, names: list[str], on: list[Round], off: list[Round]) -> dict[str, Any]:
@@ -104,11 +115,8 @@ def main() -> None:
     arguments, flags = parser.parse_known_args()
     kinds = {kind: TASKS[kind] for kind in arguments.tasks}
     prompts = {name: prompt for tasks in kinds.values() for name, prompt in tasks.items()}
-    drafter = ["--speculative-config.model", arguments.draft_model] if arguments.draft_model else []
-    on, off = [], []
-    for _ in range(arguments.rounds):  # interleaved, so that machine noise affects both equally
-        on.append(asyncio.run(run_round(arguments, [*flags, *drafter], prompts)))
-        off.append(asyncio.run(run_round(arguments, [*flags, "--no-speculation"], prompts)))
+    rounds = [asyncio.run(run_round(arguments, flags, prompts)) for _ in range(arguments.rounds)]
+    on, off = map(list, zip(*rounds, strict=True))
     rows = [compare(f"{kind}: {name}", [name], on, off) for kind, tasks in kinds.items() for name in tasks]
     rows += [compare(f"{kind}: all", list(tasks), on, off) for kind, tasks in kinds.items()]
     print(" ".join([arguments.model, *flags]) + f": the median of {arguments.rounds} rounds\n")
