@@ -73,8 +73,9 @@ class CudaSampler:
         if edits is not None and edits.tables:
             biased, indices, tables = upload(gpu, *edits.stacked_bias_tables(self.vocab_size))
             tables = tables.view(torch.float32).view(-1, self.vocab_size)
-            for some, own in zip(biased.split(_BIASED_ROWS), indices.split(_BIASED_ROWS), strict=True):
-                logits.index_add_(0, some, tables[own])
+            for first in range(0, len(biased), _BIASED_ROWS):
+                some = slice(first, first + _BIASED_ROWS)
+                logits.index_add_(0, biased[some], tables[indices[some]])
         if edits is not None and (count := len(edits.rows)):
             arrays = upload(gpu, edits.rows, edits.tokens, edits.bias, edits.repetition, edits.penalty)
             sampling.edit_logits[(triton.cdiv(count, 256),)](logits, *arrays, count, self.vocab_size, 256, **FUSED)
