@@ -89,7 +89,7 @@ void multiply_on_amx(const Matrix& matrix, const Inputs& inputs, const MatmulTas
       weights = reinterpret_cast<const std::byte*>(expanded);
     }
     const int part_lines = ceil_div((end - begin) / 64, kBlockParts), lines = part_lines * kBlockParts;
-    BlockPrefetcher prefetcher{end, size_t(part_lines) * 64, 0, ceil_div(lines, row_tiles * count)};
+    BlockPrefetcher<> prefetcher{end, size_t(part_lines) * 64, 0, ceil_div(lines, row_tiles * count)};
     const int rows_a_step = ceil_div(kHeight, count), column = task.panel * panel_outputs(matrix);
 
     for (int row = task.first_row; row < task.end_row; row += kHeight) {
@@ -142,8 +142,8 @@ void multiply_grouped_on_amx(const Matrix& matrix, const Inputs& inputs, const M
       }
     }
     const int part_lines = ceil_div(block * group_bytes / 64, kBlockParts), lines = part_lines * kBlockParts;
-    BlockPrefetcher prefetcher{begin + count * group_bytes, size_t(part_lines) * 64, 0,
-                               ceil_div(lines, row_tiles * count * steps)};
+    BlockPrefetcher<> prefetcher{begin + count * group_bytes, size_t(part_lines) * 64, 0,
+                                 ceil_div(lines, row_tiles * count * steps)};
 
     for (int row = task.first_row; row < task.end_row; row += kAmxRows) {
       const int height = std::min(kAmxRows, task.end_row - row);

@@ -59,42 +59,50 @@ struct TileScales {
   float cap;  // of the scores, in their units; or 0
 };
 
-struct Softmax {
-  F32 exponent, denominator;
+// What one row may see of a tile.
+struct RowMask {
+  int first, last;    // tokens
+  const float* bias;  // of the scores, or null
+
+  OCTAVO_INLINE I32 seen(int v) const {
+    return (lane_numbers() >= first - v * kLanes) & (lane_numbers() <= last - v * kLanes);
+  }
 };
 
-// Turns a row's products into weights for the tokens `first` to `last` of the tile, and into zeros for the others.
-// Without `Masked`, all of them are seen and no score is capped or biased.
-template <bool Masked, class Sum, class Input>
-OCTAVO_INLINE Softmax softmax_tile(TiledRow<Sum> products, float query_scale, const TileScales& scales, int block_count,
-                                   int first, int last, const float* bias, Input* weights) {
-  const int vectors = Masked ? block_count * kKernelBlockSize / kLanes : kTileVectors;
-  const auto seen = [&](int v) {
-    return (lane_numbers() >= first - v * kLanes) & (lane_numbers() <= last - v * kLanes);
-  };
-  F32 scores[kTileVectors] = {}, top = splat(kMasked);
+// Turns a row's products into scores, and returns the softmax's exponent. Without `Masked`, the row sees the whole
+// tile, and no score is capped or biased.
+template <bool Masked, class Sum>
+OCTAVO_INLINE F32 score_row(TiledRow<Sum> products, float query_scale, const TileScales& scales, int vectors,
+                            RowMask mask, F32* scores) {
+  F32 top = splat(kMasked);
   OCTAVO_UNROLL
   for (int v = 0; v < kTileVectors; ++v) {
-    if (v >= vectors) break;
-    scores[v] = mul_add(to_float(products[v]) * scales.keys[v], splat(query_scale), scales.value_logs[v]);
-    if (Masked && scales.cap) {
-      scores[v] = soft_cap(to_float(products[v]) * scales.keys[v] * query_scale, scales.cap) + scales.value_logs[v];
-    }
-    if (Masked && bias) scores[v] = mul_add(load(bias + v * kLanes), splat(kLog2E), scores[v]);
-    if (Masked) scores[v] = seen(v) ? scores[v] : splat(2 * kMasked);
+    if (Masked && v >= vectors) break;
+    const F32 product = to_float(products[v]) * scales.keys[v];
+    F32 score = mul_add(product, splat(query_scale), scales.value_logs[v]);
+    if (Masked && scales.cap) score = soft_cap(product * query_scale, scales.cap) + scales.value_logs[v];
+    if (Masked && mask.bias) score = mul_add(load(mask.bias + v * kLanes), splat(kLog2E), score);
+    scores[v] = !Masked ? score : mask.seen(v) ? score : splat(2 * kMasked);
     top = max(top, scores[v]);
   }
-  Softmax softmax{round(max(max_lanes(top), splat(-4e6f)) + (0.5f - kLog2LargestWeight)), {}};
+  return round(max(max_lanes(top), splat(-4e6f)) + (0.5f - kLog2LargestWeight));
+}
+
+// Turns its scores into weights, which are zero for tokens that it does not see. Returns the softmax's denominator.
+template <bool Masked, class Input>
+OCTAVO_INLINE F32 weigh_row(const F32* scores, F32 exponent, const TileScales& scales, int vectors, RowMask mask,
+                            Input* weights) {
+  F32 denominator{};
   OCTAVO_UNROLL
   for (int v = 0; v < kTileVectors; ++v) {
-    if (v >= vectors) break;
-    const F32 weight = exp2(scores[v] - softmax.exponent);
-    const F32 inverse = !Masked ? scales.value_inverses[v] : seen(v) ? scales.value_inverses[v] : F32{};
-    softmax.denominator = mul_add(weight, inverse, softmax.denominator);
+    if (Masked && v >= vectors) break;
+    const F32 weight = exp2<sizeof(Input) == 2>(scores[v] - exponent);  // 16 bits would round a finer one away
+    const F32 inverse = !Masked ? scales.value_inverses[v] : mask.seen(v) ? scales.value_inverses[v] : F32{};
+    denominator = mul_add(weight, inverse, denominator);
     store_as(weights + v * kLanes / kKernelBlockSize * kTileRows * kKernelBlockSize + v * kLanes % kKernelBlockSize,
              weight);
   }
-  return softmax;
+  return denominator;
 }
 
 template <class KvLayout>
@@ -154,13 +162,16 @@ class AttentionKernel {
 
   void attend_rows(const Visit& visit, int first_row, int height, F32* states) {
     const int tile_start = visit.tile * kTileTokens;
-    int first[kTileRows], last[kTileRows], furthest = 0;
-    const float* bias[kTileRows];
+    RowMask masks[kTileRows];
+    int furthest = 0;
+    bool masked = layer_.cap;
     for (int row = 0, query = first_row / group_, member = first_row % group_; row < height; ++row) {
       const Query& own = step_.queries[query];
-      first[row] = own.first_visible - tile_start, last[row] = own.last_visible - tile_start;
-      bias[row] = layer_.tile_bias(task_.kv_head * group_ + member, tile_start - own.position);
-      furthest = std::max(furthest, last[row]);
+      const RowMask mask{own.first_visible - tile_start, own.last_visible - tile_start,
+                         layer_.tile_bias(task_.kv_head * group_ + member, tile_start - own.position)};
+      masks[row] = mask;
+      masked |= mask.first > 0 || mask.last < kTileTokens - 1 || mask.bias;
+      furthest = std::max(furthest, mask.last);
       if (++member == group_) member = 0, ++query;
     }
     const int block_count = std::min(furthest / kKernelBlockSize + 1, kTileBlocks);
@@ -178,16 +189,21 @@ class AttentionKernel {
     }
 
     alignas(64) typename Dot::Input weights[kTileBlocks][kTileRows][kKernelBlockSize];
-    Softmax softmax[kTileRows];
+    F32 exponents[kTileRows], denominators[kTileRows];
     const float* query_scales = layout_.query_scales(layer_, step_, task_.kv_head) + first_row;
-    for (int row = 0; row < height; ++row) {
-      const TiledRow<Sum> own{products + 2 * row};
-      auto* to = weights[0][row];
-      softmax[row] =
-          first[row] <= 0 && last[row] >= kTileTokens - 1 && !layer_.cap && !bias[row]
-              ? softmax_tile<false>(own, query_scales[row], scales_, block_count, 0, 0, nullptr, to)
-              : softmax_tile<true>(own, query_scales[row], scales_, block_count, first[row], last[row], bias[row], to);
-    }
+    // In two passes, so that no row waits for its own maximum.
+    const auto softmax = [&]<bool Masked>() {
+      F32 scores[kTileRows][kTileVectors];
+      const int vectors = block_count * kKernelBlockSize / kLanes;
+      for (int row = 0; row < height; ++row) {
+        const TiledRow<Sum> own{products + 2 * row};
+        exponents[row] = score_row<Masked>(own, query_scales[row], scales_, vectors, masks[row], scores[row]);
+      }
+      for (int row = 0; row < height; ++row)
+        denominators[row] =
+            weigh_row<Masked>(scores[row], exponents[row], scales_, vectors, masks[row], weights[0][row]);
+    };
+    masked ? softmax.template operator()<true>() : softmax.template operator()<false>();
 
     Sum numerators[kTileRows * kMaxHeadSize / kLanes];
     for (int v = 0; v < layout_.size / kLanes; v += 2) {
@@ -197,7 +213,7 @@ class AttentionKernel {
                                            {numerators + v * kTileRows, false});
     }
     for (int row = 0; row < height; ++row) {
-      merge_state(states + row * state_vectors(layout_.size), softmax[row].exponent, softmax[row].denominator,
+      merge_state(states + row * state_vectors(layout_.size), exponents[row], denominators[row],
                   TiledRow<Sum>{numerators + 2 * row}, layout_.size / kLanes);
     }
   }

@@ -39,8 +39,11 @@ void epilogue(const Matrix& matrix, const Inputs& inputs, int panel, int first_r
       for (int i = 0; i < height; ++i) y[i][0] += gate_bias, y[i][1] += up_bias;
     }
     // A gated matrix stands alone in its padded rows, so whole vectors may be written.
-    for (int i = 0; i < height; ++i) store(out[first_row + i] + column, activate_gated(activation, y[i][0], y[i][1]));
-    return;
+    const auto gate_each = [&](Activation with) __attribute__((always_inline)) {
+      for (int i = 0; i < height; ++i) store(out[first_row + i] + column, activate_gated(with, y[i][0], y[i][1]));
+    };
+    // The usual one gets a loop without branches.
+    return activation == Activation::silu ? gate_each(Activation::silu) : gate_each(activation);
   }
 
   const auto change_each = [&](auto change) {

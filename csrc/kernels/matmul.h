@@ -12,12 +12,16 @@
 
 namespace octavo::OCTAVO_ISA {
 
-constexpr int kBlockBytes = 2048 * kTileWidth;              // of weights: this block and the next stay in the L2 cache
-constexpr int kStreamedRows = kLanes < 16 ? 4 : kTileRows;  // up to which memory is the limit
+constexpr int kBlockBytes = 2048 * kTileWidth;  // of weights: this block and the next stay in the L2 cache
 constexpr int kVectorTaskRows = 256;
 
 constexpr size_t kMultiplyScratch = kScratchSums + kBlockBytes / sizeof(float);
 static_assert(kFp4BlockGroups * Fp4Bytes<kMxfp4Group>::kVectors * sizeof(I32) <= kBlockBytes);
+
+// Up to how many rows a task reads several panels in turn. More rows would spend too long on changing panels.
+constexpr int max_streamed_rows(WeightFormat format) {
+  return kLanes == 16 ? kTileRows : Int8Dot::narrow && format == WeightFormat::int8 ? 2 : 4;
+}
 
 // One tile of rows, which decodes a `Coded` format in registers. Memory is the limit, and some cores get more
 // bandwidth from several streams than from one, so the task's panels are read in interleaved slices.
@@ -44,13 +48,13 @@ void multiply_streams(const Matrix& matrix, const Inputs& inputs, const MatmulTa
   }
 }
 
-// Several tiles of rows, for which a `Coded` format is decoded once, a block at a time.
-template <class Dot, class Coded = void>
-void multiply_with(const Matrix& matrix, const Inputs& inputs, const MatmulTask& task, const Results& results,
-                   float* scratch) {
+// Any number of tiles, for which a `Coded` format is decoded once, a block at a time.
+template <class Dot, class Coded, int MaxParts>
+void multiply_blocks(const Matrix& matrix, const Inputs& inputs, const MatmulTask& task, const Results& results,
+                     float* scratch) {
   using Stored = typename Dot::Stored;
+  using Ahead = BlockPrefetcher<MaxParts>;
   const int tile_rows = tile_height(inputs), tiles = ceil_div(task.end_row - task.first_row, tile_rows);
-  if (tiles == 1) return multiply_streams<Dot, Coded>(matrix, inputs, task, results);
   const std::byte* panel = matrix.panels + task.panel * panel_bytes(matrix);
   const int chunks = ceil_div(matrix.inputs, kChunk), most = kBlockBytes / (kChunk * kTileWidth * sizeof(Stored));
   const int block = round_up(ceil_div(chunks, ceil_div(chunks, most)), kGridChunks);
@@ -67,10 +71,10 @@ void multiply_with(const Matrix& matrix, const Inputs& inputs, const MatmulTask&
       expand<Dot>(Coded{{begin, {}}}, count, reinterpret_cast<I32*>(expanded));
       weights = reinterpret_cast<const std::byte*>(expanded);
     }
-    const int parts = kBlockParts == 1 ? 1 : inputs.tuning.block_streams;
+    const int parts = MaxParts <= 2 ? MaxParts : inputs.tuning.block_streams;
     const int part_lines = ceil_div((end - begin) / 64, parts), lines = part_lines * parts;
     const int pace = ceil_div(lines, tiles * count);
-    Run<BlockPrefetcher> run{weights, {end, size_t(part_lines) * 64, 0, pace, unsigned(__builtin_ctz(parts))}};
+    Run<Ahead> run{weights, {end, size_t(part_lines) * 64, 0, pace, unsigned(__builtin_ctz(parts))}};
 
     for (int row = task.first_row; row < task.end_row; row += tile_rows, run.prefetcher.line += pace * count) {
       const int height = std::min(tile_rows, task.end_row - row);
@@ -78,16 +82,28 @@ void multiply_with(const Matrix& matrix, const Inputs& inputs, const MatmulTask&
       run.prefetcher.out = {results.out[row] + task.panel * panel_outputs(matrix), results.out.stride};
       run.prefetcher.out_rows = last ? height : 0, run.prefetcher.out_width = panel_outputs(matrix);
       if (int(run.prefetcher.line) >= lines) run.prefetcher.lines_per_chunk = 0;
-      multiply_tile<Dot, PlainChunks<Dot, BlockPrefetcher>>(height, run,
-                                                            tile_inputs<Dot>(inputs, row, height, first, count), sums);
+      multiply_tile<Dot, PlainChunks<Dot, Ahead>>(height, run, tile_inputs<Dot>(inputs, row, height, first, count),
+                                                  sums);
       if (last) epilogue(matrix, inputs, task.panel, row, height, sums.first, results);
     }
   }
 }
 
+template <class Dot, class Coded = void>
+void multiply_with(const Matrix& matrix, const Inputs& inputs, const MatmulTask& task, const Results& results,
+                   float* scratch) {
+  if (task.end_row - task.first_row > tile_height(inputs))
+    return multiply_blocks<Dot, Coded, kBlockParts>(matrix, inputs, task, results, scratch);
+  if constexpr (Dot::narrow && std::is_void_v<Coded>) {  // with one tile, it does have time to prefetch two parts
+    if (inputs.rows > max_streamed_rows(matrix.format))
+      return multiply_blocks<Dot, Coded, 2>(matrix, inputs, task, results, scratch);
+  }
+  multiply_streams<Dot, Coded>(matrix, inputs, task, results);
+}
+
 inline RowTiling row_tiling(const Inputs& inputs) {
   if (!uses_amx(inputs)) {
-    const bool few = inputs.rows <= kStreamedRows && inputs.rows == tile_height(inputs);
+    const bool few = inputs.rows <= max_streamed_rows(inputs.format) && inputs.rows == tile_height(inputs);
     return {tile_height(inputs), kVectorTaskRows, few && !is_grouped(inputs.format)};
   }
   const int row_bytes = inputs.width * (is_rotated(inputs.format) ? 1 : 2);

@@ -14,12 +14,12 @@ constexpr int state_vectors(int padded_size) { return 2 + padded_size / kLanes; 
 inline size_t state_floats(int head_size) { return state_vectors(round_up(head_size, kChunk)) * kLanes; }
 
 template <class Row>
-OCTAVO_INLINE void merge_state(F32* state, F32 exponent, F32 denominator, Row numerators, int count) {
+OCTAVO_INLINE void merge_state(F32* state, F32 exponent, F32 denominator, Row numerators, size_t count) {
   const F32 larger = max(state[0], exponent);
   const F32 keep = power_of_two(state[0] - larger), gain = power_of_two(exponent - larger);
   state[0] = larger;
   state[1] = mul_add(denominator, gain, state[1] * keep);
-  for (int i = 0; i < count; i += 2) {
+  for (size_t i = 0; i < count; i += 2) {
     state[2 + i] = mul_add(to_float(numerators[i]), gain, state[2 + i] * keep);
     state[3 + i] = mul_add(to_float(numerators[i + 1]), gain, state[3 + i] * keep);
   }

@@ -40,7 +40,7 @@ struct TileSums {
 template <class Sum>
 struct TiledRow {
   const Sum* first;
-  OCTAVO_INLINE Sum operator[](int v) const { return first[v / 2 * 2 * kTileRows + v % 2]; }
+  OCTAVO_INLINE Sum operator[](size_t v) const { return first[v / 2 * 2 * kTileRows + v % 2]; }
 };
 
 // One step of the dot: `depth` inputs of each row, which are `RowStride` apart.

@@ -19,18 +19,20 @@ struct Prefetcher {
 };
 
 // The same for a whole block, in interleaved parts: some cores get more bandwidth from several streams than from one.
+// There are `MaxParts` of them, unless that is more than two and the tuning chooses fewer.
+template <int MaxParts = kBlockParts>
 struct BlockPrefetcher {
   const std::byte* first;
   size_t part_bytes;
   unsigned line;
   int lines_per_chunk;
-  unsigned log2_parts = __builtin_ctz(kBlockParts);
+  unsigned log2_parts = __builtin_ctz(MaxParts);
   Rows out{};  // the tile's results: asked for all at once, they would stall the multipliers
   int out_rows = 0, out_width = 0;
 
   OCTAVO_INLINE void advance() {
     if (--out_rows >= 0) prefetch(out[out_rows]), prefetch(out[out_rows] + out_width - 1);
-    const unsigned shift = kBlockParts == 1 ? 0 : log2_parts;
+    const unsigned shift = MaxParts <= 2 ? MaxParts - 1 : log2_parts;
     for (const unsigned end = line + lines_per_chunk; line != end; ++line)
       prefetch_to_l2(first + (line & ((1 << shift) - 1)) * part_bytes + (line >> shift) * 64);
   }

@@ -21,6 +21,20 @@ I32 look_up(const uint8_t* table, I32 indices) {
   return I32(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(indices)));
 }
 
+// GCC would mask the values first, and shuffle across the vector's halves, which is slow.
+OCTAVO_INLINE __m128i round_to_halves(F32 x) {
+  const __m256i whole = _mm256_cvtps_epi32(x);
+  return _mm_packs_epi32(_mm256_castsi256_si128(whole), _mm256_extracti128_si256(whole, 1));
+}
+template <>
+OCTAVO_INLINE void store_as(int16_t* to, F32 x) {
+  store(to, round_to_halves(x));
+}
+template <>
+OCTAVO_INLINE void store_as(int8_t* to, F32 x) {
+  _mm_storeu_si64(to, _mm_packs_epi16(round_to_halves(x), round_to_halves(x)));
+}
+
 // The dots are in assembly because GCC otherwise reorders the integer sums and runs out of registers.
 #ifdef __AVXVNNI__
 
