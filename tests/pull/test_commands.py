@@ -76,6 +76,15 @@ def test_safetensors_and_gguf_files_of_one_repository_are_pulled_and_removed_sep
     assert not list(hub.cache.glob("models--*"))
 
 
+def test_removing_safetensors_leaves_the_projector_of_a_gguf_model(hub, octavo):
+    shutil.copy(hub.root / "acme/tiny-GGUF/tiny-Q8_0.gguf", hub.root / "acme/tiny")
+    octavo("pull acme/tiny acme/tiny:Q8_0")
+    projector = resolve_gguf(HubName("acme/tiny", "Q8_0"), weights=True).with_name("mmproj-F16.gguf")
+    projector.write_bytes(b"another program downloaded this")
+    octavo("rm acme/tiny")
+    assert projector.exists() and not list(hub.cache.rglob("*.safetensors"))
+
+
 def test_a_split_file_is_fetched_whole_and_listed_only_then(hub, octavo):
     (folder := hub.root / "acme/split/Q5_K_M").mkdir(parents=True)
     for part in (1, 2):

@@ -72,8 +72,8 @@ def remove_model(name: HubName, download_dir: str | None) -> Path:
     if not (tag if name.tag else folder.is_dir()):
         raise StartupError(f"{name} is not in {options.cache}: `octavo list` shows what is")
     files = [path for path in folder.glob("snapshots/**/*") if not path.is_dir()]
-    # Older snapshots may hold the same file.
-    gguf_names = {part.name for parts in ggufs.values() for part in parts}
+    # Older snapshots may hold the same file. A GGUF file that is no model, such as a projector, stays with the models.
+    gguf_names = {file.name for file in files if ggufs and file.suffix == ".gguf"}
     names = {part.name for part in ggufs[tag]} if tag else {file.name for file in files} - gguf_names
     if ggufs and not names:
         raise StartupError(f"{name} has only GGUF files here: name one, such as {name}:{min(ggufs)}")
