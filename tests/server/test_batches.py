@@ -122,6 +122,16 @@ def test_files_and_batches_follow_a_tenant_but_not_a_later_one_of_its_name(tmp_p
             assert seen_with("stranger") == (0, 0)
 
 
+def test_a_server_with_another_tenants_file_removes_no_tenant_from_a_shared_folder(tmp_path):
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    state = {"state_dir": str(tmp_path / "state")}
+    with FakeOpenAIServer() as other, gateway(other, tenants=tenants_file(tmp_path, ash={}), **state) as front:
+        finished(client_of(front), submit(client_of(front), [line(0)]))
+        with gateway(other, tenants=tenants_file(elsewhere, elm={}), **state):
+            tenants_file(tmp_path, ash={"keys": ["sk-replaced"]})
+            assert len(client_of(front, "replaced").files.list().data) == 2
+
+
 def test_chat_and_responses(front):
     client = client_of(front)
     for url, body, kind in (

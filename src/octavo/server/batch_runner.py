@@ -109,10 +109,9 @@ class BatchRunner:
         self._note_tenants()
 
     def _note_tenants(self) -> None:
-        tenants = self._server.admission.tenants
         try:
-            if self._store and tenants.from_file:
-                self._store.note_tenants(tenants.listed_keys())
+            if self._store and (file := self._server.settings.tenants):
+                self._store.note_tenants(file, self._server.admission.tenants.listed_keys())
         except sqlite3.Error as error:
             logger.error("The tenants cannot be recorded in %s: %s", self._folder, error)
 

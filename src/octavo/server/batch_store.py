@@ -44,8 +44,8 @@ _SCHEMA = (
     "CREATE INDEX batches_by_owner ON batches (owner)",
     "CREATE INDEX unfinished ON batches (input) WHERE input IS NOT NULL",  # `input` is cleared when a batch ends
 )
-# A folder may lack this table. `keys` are the ids of the tenant's latest keys, with spaces between them.
-_TENANTS_TABLE = "CREATE TABLE IF NOT EXISTS tenants (owner TEXT PRIMARY KEY, keys TEXT, removed INTEGER)"
+# Only for servers with a tenants file. `file` last listed the tenant, with the key ids in `keys`, separated by spaces.
+_TENANTS_TABLE = "CREATE TABLE IF NOT EXISTS tenant_keys (owner TEXT PRIMARY KEY, file BLOB, keys TEXT, removed INT)"
 
 BatchStatus = Literal["failed", "in_progress", "completed", "expired", "cancelling", "cancelled"]
 
@@ -241,22 +241,24 @@ class BatchStore:
         self._remove_contents()
         return batch
 
-    def note_tenants(self, listed: Mapping[str, set[str]]) -> None:
+    def note_tenants(self, tenants_file: str, listed: Mapping[str, set[str]]) -> None:
         """`listed` has the keys of each owner in the tenants file.
 
         A name that left the file, and returns with none of its keys, is a new tenant and must not get the old one's
         data. Leaving alone proves nothing, since the file may have been read while it was being saved.
+        Servers that share the folder may have different files, so a name can leave only the file that listed it.
         """
+        file = os.fsencode(os.path.abspath(os.path.expanduser(tenants_file)))
         with self._transaction() as db:
             db.execute(_TENANTS_TABLE)
-            for owner, keys, removed in db.execute("SELECT * FROM tenants").fetchall():
+            for owner, keys, removed in db.execute("SELECT owner, keys, removed FROM tenant_keys").fetchall():
                 if owner not in listed:
-                    db.execute("UPDATE tenants SET removed = 1 WHERE owner = ?", (owner,))
+                    db.execute("UPDATE tenant_keys SET removed = 1 WHERE owner = ? AND file = ?", (owner, file))
                 elif removed and listed[owner] and listed[owner].isdisjoint(keys.split()):
                     for table in _TABLES.values():
                         db.execute(f"UPDATE {table} SET owner = 'removed ' || owner WHERE owner = ?", (owner,))
-            rows = [(owner, " ".join(keys)) for owner, keys in listed.items() if keys]
-            db.executemany("INSERT OR REPLACE INTO tenants VALUES (?, ?, 0)", rows)
+            rows = [(owner, file, " ".join(keys)) for owner, keys in listed.items() if keys]
+            db.executemany("INSERT OR REPLACE INTO tenant_keys VALUES (?, ?, ?, 0)", rows)
 
     def remove_expired(self) -> None:
         self._remove_contents()
