@@ -214,7 +214,7 @@ class AdmissionController:
         name, held = ctx.tenant.name, self.in_flight[ctx]
         admitted = held.in_pool and not (held.waiter and held.waiter.cancelled()) and not ctx.awaits_count
         served = ctx.first_token is not None or ctx.outcome == "ok" or (ctx.outcome == "disconnected" and admitted)
-        if ctx.background:  # a line that fails or is interrupted runs again, and must not be charged twice
+        if ctx.background:  # a batch's line that fails or is interrupted runs again, and must not be charged twice
             served = ctx.outcome == "ok" or (served and ctx.outcome == "budget_spent")
         if served:
             usage = TenantUsage(1, 0, ctx.prompt_tokens, ctx.cached_tokens, ctx.output_tokens)

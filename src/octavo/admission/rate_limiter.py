@@ -28,9 +28,8 @@ class Charge(NamedTuple):
     requests: int = 0
     slots: int = 0  # 1 takes one of the tenant's `max_concurrent` slots, and -1 releases it
     forced: bool = False  # already spent, so it applies even if it overdraws a bucket
-    claim: QuotaClaim | None = (
-        None  # includes `tokens`. It is checked even if the charge is forced, unless that settles
-    )
+    # Includes `tokens`. Redis checks it against the quotas even if the charge is forced, except at a request's end.
+    claim: QuotaClaim | None = None
 
 
 class Balance(NamedTuple):

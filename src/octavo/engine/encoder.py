@@ -33,7 +33,10 @@ class EncoderRunner:
         self._overrun = 0.0  # the seconds that background media have taken beyond their share
 
     def run(self, seconds: float, background_seconds: float) -> bool:
-        """Work on what prefill needs next for about this long, and at least one op. Returns whether it did any work."""
+        """Work on what prefill needs next for about `seconds`, and at least one op. Returns whether it did any work.
+
+        The media of background requests get only `background_seconds`, and start again if other media interrupt them.
+        """
         deadline, worked = self._clock() + min(seconds, _MAX_SECONDS), False
         while missing := self._deliver():
             key, (first, data) = next(iter(missing.items()))

@@ -37,7 +37,7 @@ _MAGIC = b"OCTAVOKV"
 _SUFFIX = ".kv"
 _DISK_BLOCK = 4096
 _EVICT_TO = 0.9  # of the limit; finding the oldest entries takes a scan, so many go at once
-# Entries hold what users wrote, so they do not stay for ever on a disk that has room, for example after a tenant's end.
+# Entries reveal what users wrote, so they expire even if the disk has room. That also clears out a removed tenant's.
 _MAX_UNUSED_SECONDS, _SWEEP_SECONDS = 7 * 86400, 3600.0
 _MAX_BACKLOG_BYTES = 256 << 20  # waiting to be written
 _STALL_SECONDS = 30.0
@@ -405,7 +405,7 @@ class TieredStore:
                 tier.clear()
 
     def _keep_sweeping(self) -> None:
-        """A write removes old entries now and then, and an idle engine makes none."""
+        """Old entries are removed during writes, so an idle engine needs an empty write now and then."""
         while not self._closed.wait(_SWEEP_SECONDS):
             for tier in self.tiers:
                 self.writer.submit(functools.partial(tier.put, []))

@@ -27,7 +27,7 @@ class BackgroundQueue:
         self.prefills = PrefillQueue(step_budget, kv_cache)
         self.waiting: RankedQueue[Sequence] = RankedQueue()
         self.running: list[Sequence] = []  # in order of admission; only the last can be prefilling
-        self.spare_seconds = 0.0  # of their share of the latest step, what an unfinished prefill left for the encoder
+        self.spare_seconds = 0.0  # the unused part of their share of the latest step, in which to encode their media
 
     def __len__(self) -> int:
         return len(self.waiting) + len(self.running)

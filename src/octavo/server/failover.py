@@ -16,7 +16,7 @@ from octavo.protocols.errors import HttpError
 from octavo.router import wire
 from octavo.text.prompts import require_token_ids
 
-# The gateway has to rate-limit and record a response that is not streamed too. It hears of it after either of these.
+# The gateway also limits and records responses that are not streamed. Their progress is sent at whichever comes first.
 _TOKENS_PER_REPORT, _SECONDS_PER_REPORT = 16, 0.25
 _PLACEHOLDER_LOGPROBS = TokenLogprobs(0.0, 1, (), ())
 
