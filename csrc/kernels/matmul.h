@@ -89,18 +89,6 @@ void multiply_blocks(const Matrix& matrix, const Inputs& inputs, const MatmulTas
   }
 }
 
-template <class Dot, class Coded = void>
-void multiply_with(const Matrix& matrix, const Inputs& inputs, const MatmulTask& task, const Results& results,
-                   float* scratch) {
-  if (task.end_row - task.first_row > tile_height(inputs))
-    return multiply_blocks<Dot, Coded, kBlockParts>(matrix, inputs, task, results, scratch);
-  if constexpr (Dot::narrow && std::is_void_v<Coded>) {  // with one tile, it does have time to prefetch two parts
-    if (inputs.rows > max_streamed_rows(matrix.format))
-      return multiply_blocks<Dot, Coded, 2>(matrix, inputs, task, results, scratch);
-  }
-  multiply_streams<Dot, Coded>(matrix, inputs, task, results);
-}
-
 inline RowTiling row_tiling(const Inputs& inputs) {
   if (!uses_amx(inputs)) {
     const bool few = inputs.rows <= max_streamed_rows(inputs.format) && inputs.rows == tile_height(inputs);
@@ -109,6 +97,17 @@ inline RowTiling row_tiling(const Inputs& inputs) {
   const int row_bytes = inputs.width * (is_rotated(inputs.format) ? 1 : 2);
   constexpr int kInputBytes = 1 << 20;  // half of the L2 cache
   return {2 * kAmxRows, std::clamp(kInputBytes / row_bytes, 4 * kAmxRows, kMaxTaskRows), false};
+}
+
+template <class Dot, class Coded = void>
+void multiply_with(const Matrix& matrix, const Inputs& inputs, const MatmulTask& task, const Results& results,
+                   float* scratch) {
+  if (task.end_row - task.first_row > tile_height(inputs))
+    return multiply_blocks<Dot, Coded, kBlockParts>(matrix, inputs, task, results, scratch);
+  if constexpr (Dot::narrow && std::is_void_v<Coded>) {  // with one tile, it does have time to prefetch two parts
+    if (!row_tiling(inputs).streamed) return multiply_blocks<Dot, Coded, 2>(matrix, inputs, task, results, scratch);
+  }
+  multiply_streams<Dot, Coded>(matrix, inputs, task, results);
 }
 
 inline void multiply(const Matrix& matrix, const Inputs& inputs, const MatmulTask& task, const Results& results,

@@ -271,3 +271,13 @@ def test_the_packed_bytes_change_only_with_the_format_version(isa, runtime):
         )
         digest.update(panels)
     assert digest.hexdigest()[:8] == PACKED_DIGESTS[FORMAT_VERSION][isa]
+
+
+@pytest.mark.parametrize("formats", [("int4", "int8"), ("int8", "int4")])
+@pytest.mark.parametrize("rows", range(1, 8))
+def test_matrices_of_four_and_eight_bits_share_their_inputs(isa, formats, rows):
+    runtime, rng = _native.Runtime(isa, 1), np.random.default_rng(5)
+    x, weights = rng.standard_normal((rows, 256)), rng.standard_normal((1024, 256))
+    matrices = [pack(runtime, format, weights) for format in formats]
+    apart = np.hstack([multiply(runtime, x, [matrix], 1024) for matrix in matrices])
+    assert np.array_equal(multiply(runtime, x, matrices, 2048), apart)
