@@ -323,7 +323,7 @@ def test_an_adapter_applies_to_the_language_model_of_an_image_request(folder_of,
     config = open_checkpoint(settings).config
     targets = {weight.name: weight.shape for weight in build_program(config).lora_targets}
     adapter = read_adapter("a", str(tmp_path / "adapter"), config, targets, 8)
-    assert "vision tower, which are not applied" in caplog.text
+    assert "changes the vision tower" in caplog.text
     with model.engine(enable_lora=True) as engine:
         Model(merged).assert_answers(IMAGES, engine.run([model.request(IMAGES, adapter=adapter)])["a"])
 

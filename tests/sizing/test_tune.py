@@ -1,11 +1,11 @@
 import asyncio
 import os
 import signal
-import socket
 import subprocess
 from contextlib import asynccontextmanager
 from pathlib import Path
 
+import psutil
 import pytest
 
 from octavo.bench.settings import Targets
@@ -144,9 +144,9 @@ def test_tuning_on_real_servers(tiny_llama, tmp_path, monkeypatch, capsys, start
     assert (engine.model, engine.max_num_seqs, engine.enable_chunked_prefill) == (str(tiny_llama), 4, False)
     assert [overrides.get("max_model_len") for overrides, _ in started[:3]] == [None, 64, None]
     assert "failed" not in out.read_text() and f"octavo serve --config {out}" in capsys.readouterr().out
-    for _, port in started:
-        with socket.socket() as probe:
-            assert probe.connect_ex(("127.0.0.1", port))
+    ports = {str(port) for _, port in started}  # another test may listen on one by now, so look for the processes
+    children = [child for child in psutil.Process().children() if child.status() != psutil.STATUS_ZOMBIE]
+    assert not [child for child in children if ports & set(child.cmdline())]
 
 
 def test_prompts_that_are_all_refused_end_the_tuning_at_once(tiny_llama, tmp_path, capsys, started):
