@@ -47,25 +47,26 @@ end
 """
 # `RateLimiter.charge` as an atomic script, on Redis's clock. Slots are a sorted set, scored by the end of their lease.
 _CHARGE_SCRIPT = """
+local buckets_key, slots_key, claims_key, day_key, month_key = unpack(KEYS)
 local request_id, tokens, requests, slots = ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[3]), tonumber(ARGV[4])
 local forced, max_tokens, max_requests = ARGV[5] == '1', tonumber(ARGV[6]), tonumber(ARGV[7])
 local max_slots, lease, time = tonumber(ARGV[8]), tonumber(ARGV[9]), redis.call('TIME')
+local server, serial, claim, tenant, per_day, per_month = unpack(ARGV, 10)  -- all nil if the charge has no claim
 local now = time[1] + time[2] / 1e6
-local stored = redis.call('HMGET', KEYS[1], 'tokens', 'requests', 'updated')
+local stored = redis.call('HMGET', buckets_key, 'tokens', 'requests', 'updated')
 local minutes = math.max(0, now - (tonumber(stored[3]) or now)) / 60
 local used_tokens = math.max(0, (tonumber(stored[1]) or 0) - minutes * max_tokens)
 local used_requests = math.max(0, (tonumber(stored[2]) or 0) - minutes * max_requests)
-redis.call('ZREMRANGEBYSCORE', KEYS[2], '-inf', now)
-local exceeded, server = '', ARGV[10]
+redis.call('ZREMRANGEBYSCORE', slots_key, '-inf', now)
+local exceeded = ''
 if server and tokens > 0 and slots >= 0 then
-    local claimed = claims_of_others(KEYS[3], server, now) + ARGV[12]
-    for i, name in ipairs({'tokens_per_day', 'tokens_per_month'}) do
-        local quota, used = tonumber(ARGV[13 + i]), redis.call('HGET', KEYS[3 + i], ARGV[13]) or 0
-        if quota > 0 and used + claimed > quota then exceeded = name end
-    end
+    local claimed = claims_of_others(claims_key, server, now) + claim
+    local function exceeds(quota, key) return quota > 0 and (redis.call('HGET', key, tenant) or 0) + claimed > quota end
+    if exceeds(tonumber(per_day), day_key) then exceeded = 'tokens_per_day' end
+    if exceeds(tonumber(per_month), month_key) then exceeded = 'tokens_per_month' end
 end
 if forced or exceeded ~= '' then
-elseif slots > 0 and max_slots > 0 and redis.call('ZCARD', KEYS[2]) >= max_slots then
+elseif slots > 0 and max_slots > 0 and redis.call('ZCARD', slots_key) >= max_slots then
     exceeded = 'max_concurrent'
 elseif requests > 0 and max_requests > 0 and used_requests + requests > max_requests then
     exceeded = 'requests_per_minute'
@@ -75,11 +76,11 @@ end
 if exceeded == '' then
     used_tokens = max_tokens > 0 and math.max(0, used_tokens + tokens) or 0
     used_requests = max_requests > 0 and math.max(0, used_requests + requests) or 0
-    redis.call('HSET', KEYS[1], 'tokens', used_tokens, 'requests', used_requests, 'updated', now)
-    redis.call('EXPIRE', KEYS[1], 86400)
-    if slots > 0 and max_slots > 0 then redis.call('ZADD', KEYS[2], now + lease, request_id) end
-    if slots < 0 then redis.call('ZREM', KEYS[2], request_id) end
-    if server then store_claim(KEYS[3], server, ARGV[11], ARGV[12]) end
+    redis.call('HSET', buckets_key, 'tokens', used_tokens, 'requests', used_requests, 'updated', now)
+    redis.call('EXPIRE', buckets_key, 86400)
+    if slots > 0 and max_slots > 0 then redis.call('ZADD', slots_key, now + lease, request_id) end
+    if slots < 0 then redis.call('ZREM', slots_key, request_id) end
+    if server then store_claim(claims_key, server, serial, claim) end
 end
 return {exceeded, tostring(max_tokens - used_tokens), tostring(max_requests - used_requests)}
 """
