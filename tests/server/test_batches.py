@@ -122,6 +122,21 @@ def test_files_and_batches_follow_a_tenant_but_not_a_later_one_of_its_name(tmp_p
             assert seen_with("stranger") == (0, 0)
 
 
+def test_a_folder_with_no_table_of_reused_names_keeps_its_data_and_its_removed_tenants(tmp_path):
+    settings = {"tenants": tenants_file(tmp_path, ash={}, elm={}), "state_dir": str(tmp_path)}
+    with FakeOpenAIServer() as other:
+        with gateway(other, **settings) as front:
+            batches = [finished(each, submit(each, [line(0)])) for each in (client_of(front), client_of(front, "elm"))]
+            tenants_file(tmp_path, ash={})
+            client_of(front).files.list()
+        with closing(sqlite3.connect(tmp_path / "batches" / "batches.sqlite3")) as db:
+            db.execute("DROP TABLE reused_names")  # as commit 6790387 leaves the folder
+        tenants_file(tmp_path, ash={}, elm={"keys": ["sk-stranger"]})
+        with gateway(other, **settings) as front:
+            assert texts(client_of(front), batches[0]) == [("r0", "word " * 4)]
+            assert not client_of(front, "stranger").batches.list().data
+
+
 def test_a_server_with_another_tenants_file_removes_no_tenant_from_a_shared_folder(tmp_path):
     (elsewhere := tmp_path / "elsewhere").mkdir()
     state = {"state_dir": str(tmp_path / "state")}

@@ -7,7 +7,7 @@ import logging
 import os
 import re
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Literal
@@ -26,7 +26,7 @@ _MAX_REVOKED_KEYS = 10_000
 
 @dataclass(frozen=True, slots=True)
 class Tenant:
-    """One entry of the tenants file. The field names, except for those that begin with `key_`, are the file's keys."""
+    """One entry of the tenants file. The field names, except for the keyword-only ones, are the file's keys."""
 
     name: str
     keys: tuple[ApiKey, ...] = field(default=(), repr=False)
@@ -44,6 +44,9 @@ class Tenant:
     key_id: str = field(default="", repr=False, kw_only=True)
     # Stands for a listed tenant's first key, so that a later tenant of the same name does not get its cached prefixes.
     key_id_of_first: str = field(default="", repr=False, compare=False, kw_only=True)
+    # The Unix time at which it took its name over from an earlier tenant, whose stored responses are the older ones.
+    # It is not part of `owner`: a gateway that never saw the earlier tenant must find the same responses.
+    since: float = field(default=0.0, compare=False, kw_only=True)
     # Of the key with which the caller came.
     key_name: str = field(default="", compare=False, kw_only=True)
     key_expires: datetime | None = field(default=None, compare=False, kw_only=True)
@@ -114,6 +117,12 @@ class TenantRegistry:
             if tenant.owner in keys:
                 keys[tenant.owner].add(_key_id(digest))
         return keys
+
+    def set_since(self, by_owner: Mapping[str, float]) -> None:
+        """Gives the tenants their `since`, until the next reload."""
+        for index, (digest, tenant) in self._by_key.items():
+            if tenant.owner in by_owner:
+                self._by_key[index] = digest, replace(tenant, since=by_owner[tenant.owner])
 
     async def refresh(self) -> None:
         """Reload the file if it has changed. New requests wait for that; a thread keeps running ones unaffected."""

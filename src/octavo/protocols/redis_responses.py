@@ -76,8 +76,8 @@ class RedisResponses:
     def put(self, owner: str, id: str, value: bytes, now: float) -> None:
         self._run("put", owner, id, now, value, MAX_AGE, *self._limits)
 
-    def get(self, owner: str, id: str, remove: bool, now: float) -> bytes | None:
-        return self._run("remove" if remove else "get", owner, id, now)
+    def get(self, owner: str, id: str, remove: bool, cutoff: float) -> bytes | None:
+        return self._run("remove" if remove else "get", owner, id, cutoff)
 
     def close(self) -> None:
         self._redis.close()

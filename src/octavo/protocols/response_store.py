@@ -66,16 +66,24 @@ class ResponseStore:
             self._shrink(lambda owned: len(owned.responses), self._max_responses)
             self._shrink(lambda owned: owned.size, self._max_bytes)
 
-    def get(self, owner: str, id: str, param: str | None = None, *, remove: bool = False) -> StoredResponse:
-        """Another owner's response gets the same 404 as one that does not exist."""
+    def get(
+        self, owner: str, id: str, param: str | None = None, *, since: float = 0.0, remove: bool = False
+    ) -> StoredResponse:
+        """Another owner's response, or one from before the Unix time `since`, gets the 404 of one that is unknown."""
         with self._lock:
             self._expire()
             if not (owned := self._by_owner.get(owner)) or id not in owned.responses:
                 raise unknown_response(id, param)
-            _, stored = owned.responses[id]
+            expires, stored = owned.responses[id]
+            if expires <= self._cutoff(since):
+                raise unknown_response(id, param)
             if remove:
                 owned.remove(id)
             return stored
+
+    def _cutoff(self, since: float) -> float:
+        """The time on `clock` at which a response stored at the Unix time `since` expires, or now if that is later."""
+        return max(0.0, since + MAX_AGE - time.time()) + self._clock()
 
     def _expire(self) -> None:
         now = self._clock()

@@ -149,7 +149,7 @@ def parse_response(call: ApiCall) -> ParsedRequest:
 
 def _history(call: ApiCall, body: ResponsesBody) -> tuple[list[Message], list[Any]]:
     """The conversation without its instructions, which apply to one response only, and the tools that it adds."""
-    stored = partial(call.server.response_store.get, call.ctx.tenant.owner)
+    stored = partial(call.server.response_store.get, call.ctx.tenant.owner, since=call.ctx.tenant.since)
 
     @cache
     def outputs(response_id: str) -> dict[str, Any]:

@@ -55,7 +55,8 @@ class _Backend(Protocol):
 
     def put(self, owner: str, id: str, value: bytes, now: float) -> None: ...
 
-    def get(self, owner: str, id: str, remove: bool, now: float) -> bytes | None: ...
+    def get(self, owner: str, id: str, remove: bool, cutoff: float) -> bytes | None:
+        """None unless the response expires after `cutoff`."""
 
 
 class SqliteResponses:
@@ -75,12 +76,12 @@ class SqliteResponses:
                     oldest = f"SELECT rowid FROM responses WHERE owner = ({largest}) ORDER BY expires LIMIT 1"
                     db.execute(f"DELETE FROM responses WHERE rowid = ({oldest})")
 
-    def get(self, owner: str, id: str, remove: bool, now: float) -> bytes | None:
+    def get(self, owner: str, id: str, remove: bool, cutoff: float) -> bytes | None:
         where = "FROM responses WHERE owner = ? AND id = ? AND expires > ?"
         with self._lock, self._db as db:
-            row = db.execute(f"SELECT value {where}", (owner, id, now)).fetchone()
+            row = db.execute(f"SELECT value {where}", (owner, id, cutoff)).fetchone()
             if row and remove:
-                db.execute(f"DELETE {where}", (owner, id, now))
+                db.execute(f"DELETE {where}", (owner, id, cutoff))
         return row[0] if row else None
 
     def close(self) -> None:
@@ -102,13 +103,15 @@ class SharedResponseStore(ResponseStore):
         except HttpError:
             super().put(owner, id, stored)
 
-    def get(self, owner: str, id: str, param: str | None = None, *, remove: bool = False) -> StoredResponse:
+    def get(
+        self, owner: str, id: str, param: str | None = None, *, since: float = 0.0, remove: bool = False
+    ) -> StoredResponse:
         try:
-            return super().get(owner, id, param, remove=remove)
+            return super().get(owner, id, param, since=since, remove=remove)
         except HttpError:
             if not id.isascii():  # it may not even be valid Unicode
                 raise
-        if (value := self._call(lambda: self._backend.get(owner, id, remove, self._clock()))) is None:
+        if (value := self._call(lambda: self._backend.get(owner, id, remove, self._cutoff(since)))) is None:
             raise unknown_response(id, param)
         return msgspec.msgpack.decode(value, type=StoredResponse)
 

@@ -198,6 +198,7 @@ def _params_for(ctx: RequestContext) -> wire.GatewayParams:
         cache_group=tenant.cache_group,
         key_id=tenant.key_id,
         key_id_of_first=tenant.key_id_of_first,
+        since=tenant.since,
         models=tenant.models,
     )
 

@@ -1,6 +1,7 @@
 """The state that all of a gateway's requests share, and which replicas may serve a request."""
 
 import hashlib
+import time
 from collections import Counter, OrderedDict
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from octavo.admission.context import RequestContext
 from octavo.admission.controller import AdmissionController
 from octavo.admission.errors import RequestRejected, overloaded
+from octavo.admission.tenants import Tenant
 from octavo.config.server_settings import GatewaySettings
 from octavo.protocols.base import ApiProtocol, lenient_int
 from octavo.protocols.errors import HttpError, model_not_allowed
@@ -65,21 +67,21 @@ class ResponseTracker:
     """Tracks which replica holds each stored response of the Responses API, and which client owns it.
 
     Servers other than octavo return a stored response to anyone who has its id, so the gateway checks the owner.
-    vLLM lets the gateway choose the id. The gateway puts a hash of the owner in it, so the check works on any gateway
-    and after a restart. That needs no secret: a client that changes the hash asks for an id that does not exist.
+    vLLM lets the gateway choose the id. It holds the time and a hash of the owner, so the check works on any gateway
+    and after a restart. That needs no secret: a client that changes either asks for an id that does not exist.
     For servers that choose their own ids, the owners of the latest responses are remembered.
     """
 
     def __init__(self) -> None:
-        self._owners: OrderedDict[str, str] = OrderedDict()  # by response id
+        self._owners: OrderedDict[str, tuple[str, float]] = OrderedDict()  # `owner` and `since`, by response id
         self._replicas: OrderedDict[str, Replica] = OrderedDict()  # by request id, which ends a response id
 
     def new_id(self, ctx: RequestContext) -> str:
-        return _owned_id(ctx.tenant.owner, ctx.id)
+        return _owned_id(ctx.tenant.owner, f"{_timestamp(time.time())}_{ctx.id}")
 
     def record_owner(self, response_id: object, ctx: RequestContext) -> None:
-        if isinstance(response_id, str) and response_id != self.new_id(ctx):
-            self._owners.setdefault(response_id, ctx.tenant.owner)
+        if isinstance(response_id, str) and not _names_owner(response_id, ctx.tenant):
+            self._owners.setdefault(response_id, (ctx.tenant.owner, ctx.tenant.since))
             if len(self._owners) > _MAX_TRACKED_RESPONSES:
                 self._owners.popitem(last=False)
 
@@ -101,13 +103,24 @@ class ResponseTracker:
             return False
         if not isinstance(response_id, str):
             return response_id is None
-        owner = ctx.tenant.owner
-        return response_id == _owned_id(owner, response_id.rpartition("_")[2]) or self._owners.get(response_id) == owner
+        tenant = ctx.tenant
+        return _names_owner(response_id, tenant) or self._owners.get(response_id) == (tenant.owner, tenant.since)
 
 
-def _owned_id(owner: str, request_id: str) -> str:
-    digest = hashlib.sha256(ascii((owner, request_id)).encode()).hexdigest()
-    return f"resp_{digest[:32]}_{request_id}"
+def _owned_id(owner: str, ending: str) -> str:
+    digest = hashlib.sha256(ascii((owner, ending)).encode()).hexdigest()
+    return f"resp_{digest[:32]}_{ending}"
+
+
+def _names_owner(response_id: str, tenant: Tenant) -> bool:
+    ending = response_id.split("_", 2)[-1]
+    created = ending.rpartition("_")[0] or _timestamp(0)
+    return response_id == _owned_id(tenant.owner, ending) and created >= _timestamp(tenant.since)
+
+
+def _timestamp(seconds: float) -> str:
+    """Of a fixed width, so that two compare as their times do."""
+    return f"{int(seconds * 1000):011x}"
 
 
 def _refers_to_untracked_state(fields: dict[str, Any]) -> bool:

@@ -48,6 +48,7 @@ class GatewayParams(msgspec.Struct, omit_defaults=True):
     models: tuple[str, ...] | None = None  # that the tenant may use
     background: bool = False
     key_id_of_first: Annotated[str, msgspec.Meta(max_length=128)] = ""
+    since: float = 0.0
 
     def header(self) -> str:
         return json.dumps(msgspec.to_builtins(self), separators=(",", ":"))  # unlike msgspec, escapes non-ASCII text
@@ -62,6 +63,7 @@ class GatewayParams(msgspec.Struct, omit_defaults=True):
             cache_group=self.cache_group,
             key_id=self.key_id,
             key_id_of_first=self.key_id_of_first,
+            since=self.since,
         )
 
 

@@ -12,9 +12,10 @@ import json
 import logging
 import os
 import sqlite3
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
@@ -54,19 +55,21 @@ class BatchRunner:
     def __init__(self, server: BaseServer) -> None:
         self._server, self._folder = server, _folder(server.settings)
         self._store: BatchStore | None = None
-        self._opening = asyncio.Lock()
+        self._opening = threading.Lock()
+        self._since: dict[str, float] = {}  # as last read from the store, by owner
         self._changed = asyncio.Event()
         self._runs: dict[str, asyncio.Task[None]] = {}  # by batch id
         self._weights: dict[str, float] = {}  # of the owners whose lines are running
         server.admission.tenants.on_reload = self._note_tenants
         if os.path.exists(self._folder):  # so that a folder which cannot be read stops the server at once
             self._open()
+        self._note_tenants()
 
     async def store(self, *, create: bool) -> BatchStore | None:
-        """The folder is made at the first upload, so a server that gets none writes nothing."""
-        async with self._opening:
-            if not self._store and (create or os.path.exists(self._folder)):
-                await asyncio.to_thread(self._open)
+        """The folder is made for the first upload or tenant, so a server that has neither writes nothing."""
+        if not self._store and (create or os.path.exists(self._folder)):
+            await asyncio.to_thread(self._open)
+            await asyncio.to_thread(self._note_tenants)
         return self._store
 
     def wake(self) -> None:
@@ -100,20 +103,24 @@ class BatchRunner:
         share = int(self._server.batch_window() * tenant.weight / sum(self._weights.values()))
         return max(1, min(share, tenant.max_concurrent // 2) if tenant.max_concurrent else share)
 
-    def _open(self) -> None:
+    def _open(self) -> BatchStore:
         try:
-            self._store = BatchStore(self._folder)
+            with self._opening:
+                self._store = self._store or self._server.resources.enter_context(closing(BatchStore(self._folder)))
+                return self._store
         except OSError as error:
             raise StartupError(f"{self._folder} cannot be made ({error.strerror}): pass another --state-dir") from None
-        self._server.resources.callback(self._store.close)
-        self._note_tenants()
 
     def _note_tenants(self) -> None:
+        """Also before any upload, since stored responses too must not reach a later tenant of the same name."""
+        tenants, file = self._server.admission.tenants, self._server.settings.tenants
+        listed = tenants.listed_keys()
         try:
-            if self._store and (file := self._server.settings.tenants):
-                self._store.note_tenants(file, self._server.admission.tenants.listed_keys())
-        except sqlite3.Error as error:
-            logger.error("The tenants cannot be recorded in %s: %s", self._folder, error)
+            if file and (self._store or any(listed.values())):
+                self._since = self._open().note_tenants(file, listed)
+        except STORAGE_ERRORS as error:
+            logger.warning("The tenants cannot be recorded, so do not reuse a removed one's name: %s", error)
+        tenants.set_since(self._since)
 
     async def _start_runs(self, store: BatchStore) -> bool:
         """Returns whether any batch is unfinished."""

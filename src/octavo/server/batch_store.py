@@ -6,6 +6,7 @@ folder. Every method blocks, and is thread-safe.
 """
 
 import fcntl
+import logging
 import os
 import secrets
 import shutil
@@ -21,6 +22,8 @@ import msgspec
 
 from octavo.core.state import open_database
 from octavo.protocols.errors import HttpError
+
+logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1  # of the whole folder
 
@@ -46,6 +49,7 @@ _SCHEMA = (
 )
 # Only for servers with a tenants file. `file` last listed the tenant, with the key ids in `keys`, separated by spaces.
 _TENANTS_TABLE = "CREATE TABLE IF NOT EXISTS tenant_keys (owner TEXT PRIMARY KEY, file BLOB, keys TEXT, removed INT)"
+_REUSED_NAMES_TABLE = "CREATE TABLE IF NOT EXISTS reused_names (owner TEXT PRIMARY KEY, since REAL)"
 
 BatchStatus = Literal["failed", "in_progress", "completed", "expired", "cancelling", "cancelled"]
 
@@ -241,8 +245,8 @@ class BatchStore:
         self._remove_contents()
         return batch
 
-    def note_tenants(self, tenants_file: str, listed: Mapping[str, set[str]]) -> None:
-        """`listed` has the keys of each owner in the tenants file.
+    def note_tenants(self, tenants_file: str, listed: Mapping[str, set[str]]) -> dict[str, float]:
+        """`listed` has the keys of each owner in the tenants file. Returns the `Tenant.since` of those that have one.
 
         A name that left the file, and returns with none of its keys, is a new tenant and must not get the old one's
         data. Leaving alone proves nothing, since the file may have been read while it was being saved.
@@ -251,14 +255,20 @@ class BatchStore:
         file = os.fsencode(os.path.abspath(os.path.expanduser(tenants_file)))
         with self._transaction() as db:
             db.execute(_TENANTS_TABLE)
-            for owner, keys, removed in db.execute("SELECT owner, keys, removed FROM tenant_keys").fetchall():
+            db.execute(_REUSED_NAMES_TABLE)
+            for owner, last_file, keys, removed in db.execute("SELECT * FROM tenant_keys").fetchall():
+                all_keys_are_new = listed.get(owner) and listed[owner].isdisjoint(keys.split())
                 if owner not in listed:
                     db.execute("UPDATE tenant_keys SET removed = 1 WHERE owner = ? AND file = ?", (owner, file))
-                elif removed and listed[owner] and listed[owner].isdisjoint(keys.split()):
+                elif all_keys_are_new and removed:
+                    db.execute("INSERT OR REPLACE INTO reused_names VALUES (?, ?)", (owner, time.time()))
                     for table in _TABLES.values():
                         db.execute(f"UPDATE {table} SET owner = 'removed ' || owner WHERE owner = ?", (owner,))
+                elif all_keys_are_new and last_file == file:
+                    logger.warning("The %s has all new keys, and keeps its data: give a new tenant a new name", owner)
             rows = [(owner, file, " ".join(keys)) for owner, keys in listed.items() if keys]
             db.executemany("INSERT OR REPLACE INTO tenant_keys VALUES (?, ?, ?, 0)", rows)
+            return dict(db.execute("SELECT owner, since FROM reused_names"))
 
     def remove_expired(self) -> None:
         self._remove_contents()

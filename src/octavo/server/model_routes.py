@@ -164,15 +164,14 @@ def _lora_endpoint(
 
 async def _get_response(server: ModelServer, request: Request) -> Response:
     reject_unless(request.query_params.get("stream"), ("false",), "stream")
-    stored = await asyncio.to_thread(
-        server.response_store.get, tenant_of(request.scope).owner, request.path_params["id"]
-    )
+    tenant, id = tenant_of(request.scope), request.path_params["id"]
+    stored = await asyncio.to_thread(server.response_store.get, tenant.owner, id, since=tenant.since)
     return Response(stored.response, media_type=JSON)
 
 
 async def _delete_response(server: ModelServer, request: Request) -> Response:
-    id = request.path_params["id"]
-    await asyncio.to_thread(server.response_store.get, tenant_of(request.scope).owner, id, remove=True)
+    tenant, id = tenant_of(request.scope), request.path_params["id"]
+    await asyncio.to_thread(server.response_store.get, tenant.owner, id, since=tenant.since, remove=True)
     return JSONResponse({"id": id, "object": "response", "deleted": True})
 
 
