@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -31,6 +32,26 @@ def test_a_fifth_of_a_second_of_probes_finds_the_knee(machine):
 def test_a_slow_model_is_probed_only_four_times():
     _, fake = probed(lambda *work: 30 * cpu_seconds(*work))
     assert len(fake.durations) == 4
+
+
+def test_a_slow_models_times_are_reused_until_its_speed_changes(tmp_path, monkeypatch):
+    def start(slowdown=30, model_key="a", stalled_step=None):
+        def machine(*work):
+            return slowdown * cpu_seconds(*work) * (10 if len(fake.durations) == stalled_step else 1)
+
+        fake = FakeExecutor(seconds=machine)
+        fake.device = replace(fake.device, model_key=model_key)
+        cost = probe(fake, lambda: fake.now)
+        assert cost.seconds(decode(4, 1)) == pytest.approx(slowdown * true_seconds(cpu_seconds, decode(4, 1)), rel=0.25)
+        return len(fake.durations)
+
+    monkeypatch.setenv("OCTAVO_CACHE_DIR", str(tmp_path))
+    assert [start(stalled_step=3), start(), start(33)] == [7, 1, 1]
+    [path] = (tmp_path / "tuning").iterdir()
+    for damaged in ("", "[]", "{}", "[[0, 0, 1]]", "[[1, 1, 0]]"):
+        path.write_text(damaged)
+        assert [start(), start()] == [7, 1]
+    assert [start(model_key="b"), start(60), start(60), start()] == [7, 7, 1, 7]
 
 
 def test_attention_is_learned_from_noisy_steps_with_stalls():

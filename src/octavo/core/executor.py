@@ -64,6 +64,8 @@ class DeviceInfo:
     name: str  # such as "avx512, 8 threads"
     precision: str  # such as "int8 weights, int8 activations, 16-bit KV"
     batch_invariant: bool
+    # Identifies the model, if the times of its steps may be reused by a later start on the same device.
+    model_key: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

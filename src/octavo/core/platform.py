@@ -56,6 +56,11 @@ def cores_by_node(allowed: Collection[int]) -> dict[int, list[list[int]]]:
     return {node: list(cores.values()) for node, cores in nodes.items()}
 
 
+def cache_root() -> Path:
+    home = os.environ.get("VLLM_CACHE_ROOT") or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(os.path.expanduser(os.environ.get("OCTAVO_CACHE_DIR") or Path(home, "octavo")))
+
+
 def processor_name() -> str:
     """What identifies the first processor's model. A virtual machine may give several models one name."""
     first = _read(_ROOT / "proc/cpuinfo").partition("\n\n")[0].splitlines()

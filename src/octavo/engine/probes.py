@@ -1,62 +1,87 @@
 """Profiles a few dummy steps at start-up, so that the first real steps already have a cost model.
 
 They bypass the scheduler and write to blocks and states that it considers free, so they leave nothing in the cache.
+A slow model's times are kept on disk, since measuring them would be a quarter of a later start.
 """
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Annotated
 
+import msgspec
 import numpy as np
 
+from octavo import __version__
+from octavo.core import measurements
 from octavo.core.batch import ForwardBatch, SamplingMetadata, full_block_table_updates, state_slots_in_place
 from octavo.core.errors import DeviceMemoryError
 from octavo.core.executor import Executor
 from octavo.scheduler.cost_model import CostModel, StepLoad
 
 _BUDGET_SECONDS = 0.2
-# Rows and logit rows, the most informative first. The first four always run, and the first is a warm-up.
+# Rows and logit rows, the most informative first. The first three always run.
 # Without a step of a few logit rows, drafts would look too costly to be tried, and so never be measured.
 # The cost of attention does not show in steps this short, and is learned from real ones.
 _PROBES = (
-    *((1, 1), (1, 1), (32, 1), (4, 4)),
+    *((1, 1), (32, 1), (4, 4)),
     *((16, 16), (1, 1), (8, 8), (2, 2), (64, 1), (4, 4), (16, 16)),
     *((256, 1), (32, 1), (128, 128), (448, 1), (256, 1), (448, 1)),
 )
-_REQUIRED = 4
+_REQUIRED = 3
 # If one row takes longer than this, half as many rows must show how the time grows, or the start would wait long.
 _SLOW_STEP_SECONDS, _SLOW_ROWS = 0.025, 16
+_MAX_DRIFT = 1.5  # between the stored time of one row and the warm-up's. Past it, the machine's load has changed
+
+_Count = Annotated[int, msgspec.Meta(gt=0, lt=1 << 20)]
+_Timing = tuple[_Count, _Count, Annotated[float, msgspec.Meta(gt=0)]]  # rows, logit rows and seconds
 
 
 def probe(executor: Executor, clock: Callable[[], float]) -> CostModel:
+    warm_up = _time(executor, 1, 1, clock)
+    if not executor.device.model_key or warm_up <= _SLOW_STEP_SECONDS:
+        return _fit(executor, _measure(executor, clock))
+    key = __version__, executor.device, executor.capacity.rows, executor.capacity.logit_rows
+    timings = measurements.read(key, list[_Timing])
+    if not timings or not 1 / _MAX_DRIFT < warm_up / timings[0][2] < _MAX_DRIFT:
+        # A stall would mislead every later start, so each step runs twice.
+        timings = list(map(min, _measure(executor, clock), _measure(executor, clock)))
+        measurements.write(key, timings)
+    return _fit(executor, timings)
+
+
+def _measure(executor: Executor, clock: Callable[[], float]) -> list[_Timing]:
     capacity = executor.capacity
-    measurements: list[tuple[StepLoad, float]] = []
-    cost, spent = None, 0.0
-    for number, (rows, logit_rows) in enumerate(_PROBES):
-        if measurements and measurements[0][1] > _SLOW_STEP_SECONDS:
+    timings: list[_Timing] = []
+    for rows, logit_rows in _PROBES:
+        if timings and timings[0][2] > _SLOW_STEP_SECONDS:
             rows = min(rows, _SLOW_ROWS)
         rows = min(rows, capacity.rows, capacity.context - capacity.encoder_length)
         logit_rows = min(logit_rows, rows, capacity.logit_rows)
-        load = StepLoad().with_span(capacity.encoder_length, rows, logit_rows)
-        if cost and spent + cost.seconds(load) > _BUDGET_SECONDS:
+        required, spent = len(timings) < _REQUIRED, sum(seconds for _, _, seconds in timings)
+        if (
+            not required
+            and spent + _fit(executor, timings).seconds(_load(executor, rows, logit_rows)) > _BUDGET_SECONDS
+        ):
             continue
-        began = clock()
         try:
-            _run(executor, rows, logit_rows)
+            timings.append((rows, logit_rows, _time(executor, rows, logit_rows, clock)))
         except DeviceMemoryError:
-            if cost:
-                break
-            raise
-        if number:
-            measurements.append((load, clock() - began))
-            spent += measurements[-1][1]
-        if number + 1 >= _REQUIRED:
-            cost = CostModel(measurements)
-    assert cost is not None
-    return cost
+            if required:
+                raise
+            break
+    return timings
 
 
-def _run(executor: Executor, rows: int, logit_rows: int) -> None:
-    start = executor.capacity.encoder_length
+def _fit(executor: Executor, timings: list[_Timing]) -> CostModel:
+    return CostModel((_load(executor, rows, logit_rows), seconds) for rows, logit_rows, seconds in timings)
+
+
+def _load(executor: Executor, rows: int, logit_rows: int) -> StepLoad:
+    return StepLoad().with_span(executor.capacity.encoder_length, rows, logit_rows)
+
+
+def _time(executor: Executor, rows: int, logit_rows: int, clock: Callable[[], float]) -> float:
+    began, start = clock(), executor.capacity.encoder_length
     blocks = -(-(start + rows) // executor.capacity.block_size) * len(executor.capacity.windows)
     slots, block_table_updates = full_block_table_updates(np.arange(blocks, dtype=np.int32)[None])
     batch = ForwardBatch(
@@ -71,3 +96,4 @@ def _run(executor: Executor, rows: int, logit_rows: int) -> None:
         state_reads, state_writes = state_slots_in_place(batch.starts, batch.lengths)
         batch = replace(batch, state_reads=state_reads, state_writes=state_writes)
     executor.sample(executor.submit(batch), SamplingMetadata.greedy(batch.logit_rows + np.int32(1))).result()
+    return clock() - began

@@ -76,6 +76,7 @@ class HttpServer(ABC):
         """Serve until a signal arrives or `stop` is called. Raises the failure that was passed to `stop`, if any."""
         try:
             self.resources.enter_context(non_blocking_logging())
+            self.resources.callback(gc.unfreeze)
             with _gc_paused():
                 self._state, app = self._build()
             self.resources.push(self._state.resources)
@@ -105,7 +106,6 @@ class HttpServer(ABC):
 
     def _announce_ready(self, names: Iterable[str]) -> None:
         gc.freeze()  # objects from startup are never freed, and would slow down every full collection
-        self.resources.callback(gc.unfreeze)
         logger.info("Ready: serving %s on %s, %s", ", ".join(names), self.url, self.access)
 
     async def _serve(self, app: ASGIApp) -> None:
@@ -169,6 +169,7 @@ def _gc_paused() -> Iterator[None]:
     try:
         yield
     finally:
+        gc.freeze()  # or the first collections would go through them all
         gc.enable()
 
 

@@ -259,7 +259,10 @@ def load(
         lowering.tables,
         lm_head,
     )
-    return CpuExecutor(loaded, capacity, DeviceInfo("cpu", name, needs.precision, batch_invariant=True))
+    # A draft head comes from its model's checkpoint, and differs in size. Ranks' times depend on their network too.
+    model_key = f"{weights.identity} {needs.weights}" if weights.identity and not ranks else None
+    device = DeviceInfo("cpu", name, needs.precision, batch_invariant=True, model_key=model_key)
+    return CpuExecutor(loaded, capacity, device)
 
 
 def _fill_arena(

@@ -1,13 +1,10 @@
 """Measures how this processor best reads weights, once, and keeps the result. No choice changes any bits."""
 
 import contextlib
-import hashlib
-import json
 import logging
 import time
 from collections.abc import Sequence
 from itertools import product
-from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
@@ -15,13 +12,11 @@ import numpy as np
 
 from octavo.backends.cpu import _native
 from octavo.backends.cpu.lowering import new_buffer
-from octavo.backends.cpu.weight_cache import cache_folder
 from octavo.backends.cpu.weights import WeightArena
-from octavo.core import platform
+from octavo.core import measurements
 
 logger = logging.getLogger(__name__)
 
-VERSION = 1  # raise when a choice changes its meaning, so that old results are measured again
 _SAMPLE_BYTES = 256 << 20  # of the model's own weights: too many for the processor's caches
 _SECONDS = 0.3  # for each of the two searches; confirming a winner takes half as long
 _MIN_GAIN = 1.03  # over the default, which noise should not unseat
@@ -38,19 +33,13 @@ class Tuning(NamedTuple):
     tile_rows: int = 12
 
 
-def _path(isa: str, threads: int) -> Path:
-    key = hashlib.sha256(repr((VERSION, platform.processor_name(), isa, threads)).encode()).hexdigest()[:16]
-    return cache_folder().parent / "tuning" / f"{key}.json"
-
-
 def tune(runtime: _native.Runtime, arena: WeightArena, isa: str, threads: int) -> None:
     """Use the stored result, or measure one if the model is large enough to show a difference."""
-    path = _path(isa, threads)
-    try:
-        return runtime.set_tuning(*Tuning(**json.loads(path.read_text())))
-    except (OSError, TypeError, ValueError):
-        if not (program := _sample_program(runtime, arena)):
-            return
+    if stored := measurements.read((isa, threads), dict[str, int]):
+        with contextlib.suppress(TypeError, ValueError):  # damaged
+            return runtime.set_tuning(*Tuning(**stored))
+    if not (program := _sample_program(runtime, arena)):
+        return
     began, cpu_began = time.perf_counter(), time.process_time()
     reads = [Tuning(streams, ahead) for streams, ahead in product((4, 2, 1), (4096, 2048, 8192))]
     best = _fastest(runtime, program, 1, reads)
@@ -62,9 +51,7 @@ def tune(runtime: _native.Runtime, arena: WeightArena, isa: str, threads: int) -
         return runtime.set_tuning(*Tuning())
     runtime.set_tuning(*best)
     logger.info("Tuned the kernels for this processor: %s", best)
-    with contextlib.suppress(OSError):  # it is then measured again at the next start
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(best._asdict()))
+    measurements.write((isa, threads), best._asdict())
 
 
 def _sample_program(runtime: _native.Runtime, arena: WeightArena) -> _native.Program | None:

@@ -22,6 +22,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from octavo.core.platform import cache_root
+
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1  # raise with any change to the packed bytes: layout, rotation, calibration or rounding
@@ -44,8 +46,7 @@ class WeightCacheEntry:
 
 
 def cache_folder() -> Path:
-    home = os.environ.get("VLLM_CACHE_ROOT") or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(os.path.expanduser(os.environ.get("OCTAVO_CACHE_DIR") or Path(home, "octavo")), "weights")
+    return cache_root() / "weights"
 
 
 def entry_path(*key: object) -> Path:
