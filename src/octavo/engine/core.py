@@ -155,7 +155,7 @@ class EngineCore:
         else:
             self._commit_in_flight()
         if self._encoder and self._encoder.run(
-            self._scheduler.spare_seconds(batch), self._scheduler.background_seconds()
+            self._scheduler.spare_seconds(batch), self._scheduler.background_seconds(batch)
         ):
             self._in_flight = deque(step._replace(submitted=None) for step in self._in_flight)
 

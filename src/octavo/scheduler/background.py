@@ -27,7 +27,6 @@ class BackgroundQueue:
         self.prefills = PrefillQueue(step_budget, kv_cache)
         self.waiting: RankedQueue[Sequence] = RankedQueue()
         self.running: list[Sequence] = []  # in order of admission; only the last can be prefilling
-        self.spare_seconds = 0.0  # the unused part of their share of the latest step, in which to encode their media
 
     def __len__(self) -> int:
         return len(self.waiting) + len(self.running)
@@ -57,7 +56,7 @@ class BackgroundQueue:
             self._kv_cache.advance_windows(sequence)
             self.prefills.add_chunk(batch, sequence, limit, alone, now)
             if sequence.prefilling:
-                self.spare_seconds = max(limit - seconds(batch.load), 0.0)
+                batch.background_seconds = max(limit - seconds(batch.load), 0.0)
                 return
             self.prefills.sequences.remove(sequence)
 

@@ -51,6 +51,7 @@ class ScheduledBatch:
     load: StepLoad
     # Commit this batch before scheduling the next, because drafting needs each sequence's last token.
     needs_sync: bool = False
+    background_seconds: float = 0.0  # the part of background requests' share of the step that they leave unused
     forward_batch: ForwardBatch = field(init=False)
     _block_tables: list[list[int]] = field(init=False)  # kept here because a finished sequence drops its own
 

@@ -147,10 +147,11 @@ class Scheduler:
         """What prefill needs from the encoder, the most urgent first."""
         return [*self._prefills.media_to_encode(), *self._background.prefills.media_to_encode()]
 
-    def background_seconds(self) -> float:
-        """The part of this step that is left for encoding background media. Call it once for each step."""
-        seconds, self._background.spare_seconds = self._background.spare_seconds, 0.0
-        return seconds if self._running else math.inf
+    def background_seconds(self, batch: ScheduledBatch | None) -> float:
+        """The part of this step that is left for encoding background media."""
+        if not self._running:
+            return math.inf
+        return batch.background_seconds if batch else 0.0
 
     def spare_seconds(self, batch: ScheduledBatch | None) -> float:
         """The part of this step's budget that is left for the encoder."""
