@@ -1,5 +1,6 @@
 import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from octavo.core.errors import StartupError
 from octavo.distributed import open_executor
 from octavo.loader import open_checkpoint
 from tests.support import VOCABULARY, open_reference, score
+from tests.support.tiny import copy_as_snapshot
 
 TOKENS = np.random.default_rng(0).integers(VOCABULARY, size=150).tolist()
 
@@ -93,6 +95,17 @@ def test_a_loaded_model_no_longer_needs_its_files(tiny_llama, tmp_path):
     file = model / "model.safetensors"
     file.write_bytes(bytes(file.stat().st_size))
     np.testing.assert_array_equal(score(executor, TOKENS, VOCABULARY), before)
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/maps"), reason="needs Linux")
+@pytest.mark.parametrize("quantization", [None, "int4"])
+def test_the_embedding_stays_mapped_from_the_hub_cache_and_outlives_its_file(tiny_qwen2, tmp_path, quantization):
+    executor = load(copy_as_snapshot(tiny_qwen2, tmp_path / "hub"), quantization=quantization)
+    assert Path("/proc/self/maps").read_text().count(str(tmp_path / "hub")) == 1
+    shutil.rmtree(tmp_path / "hub")
+    np.testing.assert_array_equal(score(executor, TOKENS, VOCABULARY), logprobs(tiny_qwen2, quantization=quantization))
+    executor.close()
+    assert str(tmp_path / "hub") not in Path("/proc/self/maps").read_text()
 
 
 def test_an_unwritable_cache_is_only_a_warning(tiny_llama, cache, caplog):

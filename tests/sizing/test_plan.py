@@ -19,7 +19,7 @@ from octavo.loader import open_checkpoint
 from tests.loader.editing import edit_config
 from tests.loader.quantizers import LAYOUTS, quantize
 from tests.support.heads import MTP
-from tests.support.tiny import RECENT_MODELS, write_model
+from tests.support.tiny import RECENT_MODELS, VOCABULARY, copy_as_snapshot, write_model
 
 MEMORY = 320 << 20  # so little that every byte of the model takes from the pool
 
@@ -59,6 +59,15 @@ def test_the_plan_is_what_the_loader_decides(tiny_llama, monkeypatch, flags, mem
     monkeypatch.setattr("octavo.core.platform.usable_memory", lambda: memory)
     memory_plan, executor = planned(tiny_llama, **flags), loaded(tiny_llama, **flags)
     assert (memory_plan.capacity, memory_plan.requirements.precision) == (executor.capacity, executor.device.precision)
+
+
+def test_only_an_embedding_that_is_copied_takes_from_the_kv_cache(tiny_llama, tmp_path, monkeypatch):
+    monkeypatch.setattr("octavo.core.platform.usable_memory", lambda: MEMORY)
+    snapshot = str(copy_as_snapshot(tiny_llama, tmp_path))
+    mapped, copied = planned(snapshot), planned(tiny_llama)
+    assert copied.requirements.weights - mapped.requirements.weights == VOCABULARY * 128 * 2  # in bfloat16
+    assert mapped.capacity == loaded(snapshot).capacity != copied.capacity
+    assert planned(snapshot, load_format="dummy").capacity == loaded(snapshot, load_format="dummy").capacity
 
 
 @pytest.mark.parametrize("name", ["qwen3.5", "deepseek-v3"])

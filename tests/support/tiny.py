@@ -1,5 +1,6 @@
 """Tiny models with random weights, written by Transformers, and Transformers' own answers for them."""
 
+import shutil
 from pydoc_data.topics import topics
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -148,6 +149,15 @@ RECENT_MODELS = {
         | {"q_lora_rank": None, "rope_interleave": False, "kv_lora_rank": 512, "qk_rope_head_dim": 64, "head_dim": 64},
     ),
 }
+
+
+def copy_as_snapshot(folder, cache):
+    """Returns a copy of a model's folder in the layout of the Hugging Face cache."""
+    blobs = shutil.copytree(folder, cache / "models--tiny--model" / "blobs")
+    (snapshot := blobs.parent / "snapshots" / ("0" * 40)).mkdir(parents=True)
+    for blob in blobs.iterdir():
+        (snapshot / blob.name).symlink_to(blob)
+    return snapshot
 
 
 def write_model(folder, family="llama", *, dtype="bfloat16", shard_size="1GB", seed=0, **config):

@@ -38,6 +38,7 @@ class ShardedWeights:
         self._source, self._shards = source, shards
         self.name, self.dtype = f"{source.name}, {label}", source.dtype
         self.identity = source.identity and f"{source.identity} {label}"
+        self.embedding_stays_mapped = source.embedding_stays_mapped  # a shard is a run of its rows
 
     def read(self, name: str, shape: Shape) -> Tensor:
         if (shard := self._shards.get(name)) is None:

@@ -27,7 +27,7 @@ from octavo.kv.manager import first_block_in_window
 from octavo.loader import Checkpoint, open_checkpoint
 from octavo.loader.checkpoint import read_served_config
 from octavo.loader.drafter import DraftModel
-from octavo.loader.files import read_json
+from octavo.loader.files import in_hub_cache, read_json
 from octavo.loader.hub import resolve_model
 from octavo.loader.quantized import SIDE_FILES
 from octavo.loader.speculation import declared_mtp_head, drafter_settings
@@ -338,7 +338,8 @@ def read_model_spec(settings: EngineSettings) -> ModelSpec:
     program, quant_formats = build_program(config), {}
     if config.quantization:
         quant_formats = _declared_formats(program, config.quantization, _quantization_section(folder, settings))
-    weights = _DeclaredWeights(settings.model, config.dtype, quant_formats)
+    mapped = settings.load_format != "dummy" and in_hub_cache(folder / "config.json")
+    weights = _DeclaredWeights(settings.model, config.dtype, quant_formats, mapped)
     head = declared_mtp_head(Checkpoint(settings.model, folder, config, {}, weights, None), settings)
     return ModelSpec(config, program, weights, head)
 
@@ -410,6 +411,7 @@ class _DeclaredWeights:
     name: str
     dtype: TensorType
     quant_formats: dict[str, QuantFormat]
+    embedding_stays_mapped: bool
     identity: None = None
 
     def quant_format(self, name: str) -> QuantFormat | None:

@@ -14,6 +14,12 @@ def check_not_lfs_pointer(path: Path, head: bytes) -> None:
         raise StartupError(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull` in {path.parent}")
 
 
+def in_hub_cache(path: Path) -> bool:
+    """Such a file is named after its content, so it may be deleted but is never rewritten."""
+    folder = path.resolve().parent
+    return folder.name == "blobs" and folder.parent.name.startswith("models--")
+
+
 def read_bytes(path: Path) -> bytes:
     try:
         raw = path.read_bytes()

@@ -21,7 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from octavo.core.errors import StartupError
-from octavo.loader.files import check_not_lfs_pointer, read_error, read_json
+from octavo.loader.files import check_not_lfs_pointer, in_hub_cache, read_error, read_json
 from octavo.loader.weights import ALL_ROWS, Index, Tensor
 from octavo.models.config import TensorType
 from octavo.models.family import Shape
@@ -73,6 +73,12 @@ class StoredTensor:
     @property
     def row_size(self) -> int:
         return self.size // math.prod(self.shape[:-1])
+
+    @property
+    def can_stay_mapped(self) -> bool:
+        """Whether its bytes are aligned floats, in a file that will not change."""
+        is_floats = self.type in FLOAT_TYPES and self.offset % np.dtype(_NUMPY_TYPES[self.type]).itemsize == 0
+        return is_floats and in_hub_cache(self.path)
 
     def map(self) -> NDArray[Any]:
         """The result may be unaligned."""

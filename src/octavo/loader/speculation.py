@@ -231,6 +231,7 @@ class _HeadWeights:
     def __init__(self, own: MappedWeights, target: WeightSource) -> None:
         self._own, self._target = own, target
         self.name, self.identity, self.dtype = own.name, f"{own.identity} {target.identity}", own.dtype
+        self.embedding_stays_mapped = self._source(EMBEDDING).embedding_stays_mapped
 
     def read(self, name: str, shape: Shape) -> Tensor:
         return self._source(name).read(name, shape)

@@ -10,7 +10,7 @@ from octavo.loader.safetensors import StoredTensor
 from octavo.loader.weights import ALL_ROWS, Index, QuantFormat, QuantizedWeight, Tensor, join_rows
 from octavo.models import families
 from octavo.models.config import ModelConfig, TensorType
-from octavo.models.family import Shape, TensorView, WeightsMapper
+from octavo.models.family import EMBEDDING, Shape, TensorView, WeightsMapper
 
 _CHUNK_VALUES = 1 << 26  # of a stored matrix, at a time, when only some of its columns are needed
 
@@ -33,7 +33,7 @@ class StoredWeights(Protocol):
 
     @property
     def tensors(self) -> Mapping[str, StoredTensor]:
-        """Where the bytes are, for the integrity check."""
+        """Where the bytes are."""
 
     def quant_format(self, name: str) -> QuantFormat | None:
         """Whether or not the format has a kernel."""
@@ -66,6 +66,14 @@ class MappedWeights:
     @property
     def shapes(self) -> dict[str, Shape]:
         return {name: view.shape for name, view in self.views.items()}
+
+    @property
+    def embedding_stays_mapped(self) -> bool:
+        view = self.views.get(EMBEDDING)
+        if view is None or view != TensorView(view.stored_name, view.shape):
+            return False
+        stored = self._source.tensors.get(view.stored_name)
+        return stored is not None and stored.can_stay_mapped
 
     def quant_format(self, name: str) -> QuantFormat | None:
         view = self.views[name]

@@ -185,6 +185,10 @@ class WeightSource(Protocol):
     def dtype(self) -> TensorType:
         """The type of most of the weights."""
 
+    @property
+    def embedding_stays_mapped(self) -> bool:
+        """Whether `read` maps the token embedding from a file that will not change, so that it needs no copy."""
+
     def read(self, name: str, shape: Shape) -> Tensor:
         """Memory-map one tensor, or dequantize it. It uses memory only until it is dropped."""
 
@@ -204,6 +208,7 @@ class DummyWeights:
 
     name = "random weights"
     identity = None
+    embedding_stays_mapped = False
 
     def __init__(
         self, dtype: TensorType, seed: int, mxfp4: Mapping[str, Shape] = {}, spread_tokens: bool = False

@@ -17,6 +17,7 @@ from octavo.backends.sharding import Communicator
 from octavo.core.batch import Floats, Ints
 from octavo.core.platform import for_each_chunk
 from octavo.loader.weights import WeightSource
+from octavo.models.family import EMBEDDING
 from octavo.models.program import (
     Activation,
     AllGather,
@@ -94,12 +95,17 @@ _NO_WINDOW = 1 << 30
 _COPY_CHUNK_BYTES = 16 << 20
 
 
+def stays_mapped(weights: WeightSource, table: Weight) -> bool:
+    """A step reads only its tokens' rows of such a table, so the other rows need no memory."""
+    return table.name == EMBEDDING and weights.embedding_stays_mapped
+
+
 def source_of(
     weights: WeightSource, weight: Weight, *, keep_quantized: bool = False, copy: bool = False
 ) -> _native.Source:
     """Act-order weights are dequantized, unless `keep_quantized` is set.
 
-    A weight that is read during steps needs a `copy`, because the file may be replaced while the model is served.
+    A weight that is read during steps needs a `copy`, if its file may be rewritten while the model is served.
     """
     quant_format, words, scale = weights.quant_format(weight.name), None, 1.0
     if quant_format and (keep_quantized or not quant_format.order):
@@ -183,7 +189,7 @@ class Lowering:
     buffers: dict[Value, Floats]
     collectives: CpuCollectives | None = None
     num_states: int = 0
-    tables: dict[Weight, _native.Source] = field(default_factory=dict)  # embeddings; `lower` copies those not given
+    tables: dict[Weight, _native.Source] = field(default_factory=dict)  # embeddings; `lower` reads those not given
     state_tensors: list[NDArray[np.uint8]] = field(default_factory=list)  # filled by `lower`
 
     def lower(self, ops: Sequence[FusedOp]) -> _native.Program:
@@ -235,7 +241,7 @@ class Lowering:
     def _embed(self, program: _native.Program, op: Embedding) -> None:
         for table in weights_of(op):
             if table not in self.tables:
-                self.tables[table] = source_of(self.weights, table, copy=True)
+                self.tables[table] = source_of(self.weights, table, copy=not stays_mapped(self.weights, table))
         positions, token_types = (self.tables[each] if each else None for each in (op.positions, op.token_types))
         program.embed(self.buffers[op.out], self.tables[op.table], op.scale, positions, token_types, op.position_offset)
 

@@ -13,7 +13,7 @@ from octavo.backends.capacity import (
 )
 from octavo.backends.cpu import _native
 from octavo.backends.cpu.fusion import FusedOp, fuse, own_ops
-from octavo.backends.cpu.lowering import assign_buffers, state_floats, tensor_block_bytes
+from octavo.backends.cpu.lowering import assign_buffers, state_floats, stays_mapped, tensor_block_bytes
 from octavo.backends.cpu.weights import CpuPrecision, WeightArena, choose_precision
 from octavo.backends.pipeline import split_stages
 from octavo.config.settings import EngineSettings
@@ -89,7 +89,7 @@ def plan_layout(
     )
     buffers = assign_buffers(ops, limits.rows, limits.logit_rows)
     tables = {op.table for op in ops if isinstance(op, Embedding)} - program.shared_weights
-    embedding_size = sum(math.prod(table.shape) for table in tables)
+    embedding_size = sum(math.prod(table.shape) for table in tables if not stays_mapped(weights, table))
     requirements = MemoryRequirements(
         precision=precision.description,
         weights=arena.memory.nbytes + embedding_size * (4 if weights.dtype == "float32" else 2),
