@@ -9,7 +9,8 @@ import sys
 import pytest
 
 from octavo.bench.files import write_result
-from octavo.bench.plan import Hardware, plan_memory, plan_replicas, read_model_spec
+from octavo.bench.plan import Hardware, plan_memory, read_model_spec
+from octavo.bench.replica_plan import plan_replicas
 from octavo.bench.settings import Targets
 from octavo.bench.sweep import Stage, Sweep
 from octavo.cli import main

@@ -62,8 +62,13 @@ class MemoryRequirements:
 class Reserved:
     """The memory that a model's encoder and drafter will take once they are loaded beside it."""
 
-    bytes: int = 0
+    encoder_bytes: int = 0
+    drafter_bytes: int = 0
     block_bytes: int = 0  # for each block of the model's KV cache
+
+    @property
+    def bytes(self) -> int:
+        return self.encoder_bytes + self.drafter_bytes
 
 
 NOTHING_RESERVED = Reserved()

@@ -1,7 +1,6 @@
-"""`octavo plan`: how a model divides a device's memory, and how many replicas a request rate needs.
+"""`octavo plan`: how a model divides a device's memory.
 
-The memory plan runs the backends' own sizing code on the model's config, so it downloads no weights. The replica plan
-starts from the highest rate that a sweep found.
+It runs the backends' own sizing code on the model's config, so it downloads no weights.
 """
 
 import math
@@ -14,14 +13,19 @@ from pathlib import Path
 from octavo.backends.capacity import MemoryRequirements
 from octavo.backends.cuda import memory as cuda_memory
 from octavo.backends.sharding import TPRank, shard_model, valid_tp_sizes
-from octavo.bench.sweep import Stage, Sweep
 from octavo.config.settings import EngineSettings
 from octavo.core import platform
 from octavo.core.errors import StartupError, raise_startup_errors
 from octavo.core.executor import Capacity, peak_blocks
-from octavo.distributed.composite import Measure, reserved_memory
+from octavo.distributed.composite import reserved_memory
 from octavo.distributed.devices import choose_device
-from octavo.distributed.loading import pipeline_problems, quantization_on_load, require_room_for_head, with_precision
+from octavo.distributed.loading import (
+    pipeline_problems,
+    quantization_on_load,
+    require_room_for_head,
+    with_head_if_it_fits,
+    with_precision,
+)
 from octavo.distributed.placement import apply_cpu_env, threads_per_rank_from_env
 from octavo.kv.manager import first_block_in_window
 from octavo.loader import Checkpoint, open_checkpoint
@@ -69,9 +73,6 @@ GPU_MEMORY = {
 _TEXT_MODEL = re.compile(r"(model\\?\.)?language_model(\\?\.model)?|backbone")  # as checkpoints name it
 _WITHOUT_FP8 = ("A10G", "A100", "RTX-3090")  # Ampere
 
-MAX_UTILIZATIONS = (0.85, 0.70)
-_MIN_RELIABLE_REQUESTS = 100
-
 
 @dataclass(frozen=True)
 class Hardware:
@@ -114,9 +115,9 @@ class MemoryPlan:
     requirements: MemoryRequirements
     reserve: int  # for Python, the tokenizer and the server
     capacity: Capacity
+    encoder: int  # the weights and workspace for images or audio
+    head: int  # the same for an MTP head, whose keys and values count as the model's
     exact: bool = True
-    encoder: int = 0  # the weights and workspace for images or audio
-    head: int = 0  # the same for an MTP head, whose keys and values count as the model's
 
     @property
     def kv_cache_bytes(self) -> int:
@@ -201,17 +202,18 @@ def describe_memory(spec: ModelSpec, settings: EngineSettings, hardware: Hardwar
 
 def plan_memory(spec: ModelSpec, settings: EngineSettings, hardware: Hardware) -> MemoryPlan:
     """Plan one replica or, if it has several ranks, the largest."""
-    if not (spec.head and spec.head.optional):
-        return _plan(spec, settings, hardware)
-    try:
-        plan = _plan(spec, settings, hardware)
-        require_room_for_head(plan.capacity, spec.config, settings)
+
+    def attempt(whole: Checkpoint, settings: EngineSettings) -> MemoryPlan:
+        plan = _plan(spec, whole, settings, hardware)
+        require_room_for_head(plan.capacity, whole, settings)
         return plan
-    except StartupError:
-        return _plan(replace(spec, head=None), settings, hardware)
+
+    whole = Checkpoint(settings.model, Path(), spec.config, {}, spec.weights, None, drafter=spec.head)
+    return with_head_if_it_fits(attempt, whole, settings)
 
 
-def _plan(spec: ModelSpec, settings: EngineSettings, hardware: Hardware) -> MemoryPlan:
+def _plan(spec: ModelSpec, whole: Checkpoint, settings: EngineSettings, hardware: Hardware) -> MemoryPlan:
+    """`whole` gives the encoder and the head, which are not split between ranks."""
     if settings.quantization and not (quantization_on_load(settings, spec.config) or spec.config.quantization):
         raise StartupError(
             f"--quantization {settings.quantization} names a checkpoint's format, but {settings.model} is not "
@@ -220,9 +222,8 @@ def _plan(spec: ModelSpec, settings: EngineSettings, hardware: Hardware) -> Memo
     settings = with_precision(settings, spec.config)
     if hardware.gpu and settings.device == "cpu":
         raise StartupError("--gpu and --device cpu select different devices: remove one")
-    whole = Checkpoint(settings.model, Path(), spec.config, {}, spec.weights, None, drafter=spec.head)
-    if spec.head:
-        spec = replace(spec, program=with_aux_hidden_states(spec.program, spec.head.target_layers))
+    if whole.drafter:
+        spec = replace(spec, program=with_aux_hidden_states(spec.program, whole.drafter.target_layers))
     spec, target_gpu = _largest_rank(spec, settings), _target_gpu(hardware)
     other_gpu = hardware.gpu or (hardware.memory and settings.device == "cuda")  # which needs no torch
     device = "cuda" if other_gpu else choose_device(settings.device)
@@ -273,10 +274,13 @@ def _plan_cpu(
         key=lambda each: each.weights + each.workspace,
     )
     allowed = int(memory * settings.gpu_memory_utilization / num_workers)
-    requirements, encoder, head = _with_parts(requirements, whole, settings, partial(memory_requirements_on, memory))
-    capacity = _fit(requirements, settings, spec.config.context, allowed - RUNTIME_BYTES - encoder - head)
+    reserved = reserved_memory(whole, settings, partial(memory_requirements_on, memory))
+    requirements = replace(requirements, block_bytes=requirements.block_bytes + reserved.block_bytes)
+    capacity = _fit(requirements, settings, spec.config.context, allowed - RUNTIME_BYTES - reserved.bytes)
     device = f"CPU, {threads} thread{'s' * (threads > 1)}"
-    return MemoryPlan(device, memory, requirements, RUNTIME_BYTES, capacity, encoder=encoder, head=head)
+    return MemoryPlan(
+        device, memory, requirements, RUNTIME_BYTES, capacity, reserved.encoder_bytes, reserved.drafter_bytes
+    )
 
 
 def _plan_cuda(
@@ -290,19 +294,13 @@ def _plan_cuda(
     context, usable = spec.config.context, cuda_memory.usable_memory(gpu.memory - _CUDA_CONTEXT_BYTES)
     measure = partial(cuda_memory.memory_requirements_on, gpu)
     requirements = measure(spec.program, spec.weights, settings, context)
-    requirements, encoder, head = _with_parts(requirements, whole, settings, measure)
+    reserved = reserved_memory(whole, settings, measure)
+    requirements = replace(requirements, block_bytes=requirements.block_bytes + reserved.block_bytes)
     allowed = min(int(settings.gpu_memory_utilization * gpu.memory), usable)
-    capacity = _fit(requirements, settings, context, allowed - encoder - head)
-    return MemoryPlan(gpu.name, gpu.memory, requirements, 0, capacity, exact=False, encoder=encoder, head=head)
-
-
-def _with_parts(
-    requirements: MemoryRequirements, whole: Checkpoint, settings: EngineSettings, measure: Measure
-) -> tuple[MemoryRequirements, int, int]:
-    """Returns the requirements with an MTP head's part of each block, and the bytes of the encoder and of the head."""
-    both = reserved_memory(whole, settings, measure)
-    encoder = reserved_memory(replace(whole, drafter=None), settings, measure).bytes
-    return replace(requirements, block_bytes=requirements.block_bytes + both.block_bytes), encoder, both.bytes - encoder
+    capacity = _fit(requirements, settings, context, allowed - reserved.bytes)
+    return MemoryPlan(
+        gpu.name, gpu.memory, requirements, 0, capacity, reserved.encoder_bytes, reserved.drafter_bytes, exact=False
+    )
 
 
 def _fit(requirements: MemoryRequirements, settings: EngineSettings, context: int, allowed: int) -> Capacity:
@@ -424,67 +422,6 @@ class _DeclaredWeights:
         raise KeyError(name)
 
 
-@dataclass(frozen=True)
-class ReplicaPlan:
-    replicas: int
-    utilization: float  # of the highest rate that meets the targets
-
-
-def describe_replicas(sweep: Sweep, rate: float, swept_replicas: int, hourly_cost: float | None) -> list[str]:
-    best = _best_stage(sweep)
-    replica_rate = (best.request_rate or 0) / swept_replicas
-    inputs, outputs = best.mean_input_tokens, best.mean_output_tokens
-    lines = [
-        f"Measured: one replica of {sweep.model} serves {_format_number(replica_rate)} requests/s "
-        f"with {sweep.effective_targets},",
-        f"for prompts of {inputs:,.0f} tokens and outputs of {outputs:,.0f}.",
-    ]
-    if sweep.suggested_targets:
-        lines.append(f"These are relaxed targets: even one stream misses {sweep.targets}, so replicas cannot help.")
-    lines += [
-        "",
-        f"For {_format_number(rate)} requests/s, which is {_format_number(rate * outputs)} output tokens/s:",
-        "",
-    ]
-    header = ["Replicas", "Utilization", "Requests/s each"]
-    if hourly_cost is not None:
-        header += ["Cost per hour", "Per million output tokens", "Per million total tokens"]
-    lines.append("  ".join(header))
-    for plan in plan_replicas(rate, replica_rate):
-        cells = [f"{plan.replicas:,}", f"{plan.utilization:.0%}", _format_number(rate / plan.replicas)]
-        if hourly_cost is not None:
-            cost, millions = plan.replicas * hourly_cost, 3600 * rate / 1e6  # millions of requests per hour
-            cells += map(_format_number, (cost, cost / millions / outputs, cost / millions / (inputs + outputs)))
-        lines.append("  ".join(cell.rjust(len(title)) for cell, title in zip(cells, header, strict=True)))
-    lines += ["", "This assumes that each replica has its own hardware, like the hardware that was swept."]
-    if hourly_cost is None:
-        lines.append("Pass --hourly-cost to see the cost per million tokens.")
-    if best.completed < _MIN_RELIABLE_REQUESTS:
-        lines.append(
-            f"The rate is based on only {best.completed} requests: for a more reliable one, sweep with "
-            f"--stage-requests {_MIN_RELIABLE_REQUESTS}."
-        )
-    lines += [f"The sweep warned: {warning}" for warning in sweep.warnings]
-    return ["".join(filter(str.isprintable, line)) for line in lines]
-
-
-def plan_replicas(rate: float, replica_rate: float) -> list[ReplicaPlan]:
-    """The fewest replicas that stay under each of `MAX_UTILIZATIONS`, without duplicates."""
-    counts = (max(math.ceil(round(rate / replica_rate / limit, 9)), 1) for limit in MAX_UTILIZATIONS)
-    return [ReplicaPlan(count, rate / replica_rate / count) for count in dict.fromkeys(counts)]
-
-
-def _best_stage(sweep: Sweep) -> Stage:
-    if (best := sweep.best) is None:
-        raise StartupError(
-            f"the sweep found no rate with {sweep.effective_targets}, so there is nothing to plan from: "
-            "sweep again with easier targets or more --rate-steps"
-        )
-    if not ((best.request_rate or 0) > 0 and best.mean_output_tokens > 0 and best.mean_input_tokens >= 0):
-        raise StartupError("the sweep's best stage has no rate or no tokens: run the sweep again")
-    return best
-
-
 def _accuracy_note(plan: MemoryPlan, hardware: Hardware) -> str:
     if hardware.gpu or hardware.memory:
         return " (an estimate for other hardware)"
@@ -498,8 +435,3 @@ def _format_millions(count: int) -> str:
 def _format_bytes(size: float) -> str:
     unit, name = (1e9, "GB") if size >= 1e9 else (1e6, "MB") if size >= 1e6 else (1e3, "kB")
     return f"{size / unit:,.{2 if size < 10 * unit else 1 if size < 100 * unit else 0}f} {name}"
-
-
-def _format_number(value: float) -> str:
-    """Format with at least three significant digits, and no exponent."""
-    return f"{value:,.{max(2 - math.floor(math.log10(value)), 0) if value else 0}f}"

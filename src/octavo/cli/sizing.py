@@ -88,7 +88,7 @@ def run_plan(args: ParsedArgs) -> None:
         raise UsageError("planning replicas needs both --sweep and --request-rate")
     parts = [_memory_plan(args)] if EngineSettings in args.settings else []
     if traffic.sweep and traffic.request_rate:
-        from octavo.bench.plan import describe_replicas
+        from octavo.bench.replica_plan import describe_replicas
         from octavo.bench.sweep import Sweep
 
         sweep = Sweep.read(traffic.sweep)

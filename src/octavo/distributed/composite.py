@@ -82,15 +82,13 @@ class CompositeExecutor:
 
 
 def reserved_memory(checkpoint: Checkpoint, settings: EngineSettings, measure: Measure) -> Reserved:
-    others = [*_encoder_stages(checkpoint, settings).values(), *_cross_kv(checkpoint, settings)]
-    total = sum(_fixed_bytes(measure(*part), part) for part in others)
+    parts = [*_encoder_stages(checkpoint, settings).values(), *_cross_kv(checkpoint, settings)]
+    encoder_bytes = sum(_fixed_bytes(measure(*part), part) for part in parts)
     if not checkpoint.drafter:
-        return Reserved(total)
+        return Reserved(encoder_bytes)
     needs = measure(*_drafter(checkpoint, checkpoint.drafter, settings))
-    return Reserved(
-        total + needs.weights + needs.workspace + STATES_PER_SEQUENCE * _RECURRENT_DRAFT_SEQUENCES * needs.state_bytes,
-        needs.block_bytes,
-    )
+    states = STATES_PER_SEQUENCE * _RECURRENT_DRAFT_SEQUENCES * needs.state_bytes
+    return Reserved(encoder_bytes, needs.weights + needs.workspace + states, needs.block_bytes)
 
 
 def load_beside(

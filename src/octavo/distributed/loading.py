@@ -3,10 +3,12 @@
 import gc
 import logging
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
+from typing import TypeVar
 
 from octavo.backends.capacity import NOTHING_RESERVED, MemoryRequirements, Reserved
 from octavo.backends.pipeline import max_stages
@@ -26,46 +28,59 @@ from octavo.models.program import Program
 
 logger = logging.getLogger(__name__)
 
+_Result = TypeVar("_Result")
 _MIN_CONTEXT_BESIDE_HEAD = 32_768  # a head that nobody asked for may shorten the context, but not below this
 
 
 def open_executor(checkpoint: Checkpoint, settings: EngineSettings) -> Executor:
-    if not (checkpoint.drafter and checkpoint.drafter.optional):
-        return _load(checkpoint, settings)
-    prepare_program(*without_drafter(checkpoint, settings))  # raises for what is not the head's fault
-    settings = replace(settings, device=choose_device(settings.device))  # type: ignore[arg-type]
+    return with_head_if_it_fits(_open, checkpoint, settings)
+
+
+def with_head_if_it_fits(
+    attempt: Callable[[Checkpoint, EngineSettings], _Result], checkpoint: Checkpoint, settings: EngineSettings
+) -> _Result:
+    """Load or plan a model. If that fails with an MTP head that nobody asked for, try again without the head."""
     try:
-        if settings.world_size == 1:
-            require_room_for_head(_estimate_capacity(checkpoint, settings), checkpoint.config, settings)
-        with ExitStack() as cleanup:
-            executor = _load(checkpoint, settings)
-            cleanup.callback(executor.close)
-            # A GPU's workspace and other ranks' memory are known only now.
-            require_room_for_head(executor.capacity, checkpoint.config, settings)
-            cleanup.pop_all()
-        return executor
+        return attempt(checkpoint, settings)
     except (StartupError, DeviceMemoryError) as error:
-        logger.warning("Loading without the MTP head. With it: %s", str(error))
+        if not _has_optional_head(checkpoint):
+            raise
+        reason = str(error)
     gc.collect()
-    return _load(*without_drafter(checkpoint, settings))
+    # The settings change too, because other ranks open the checkpoint from them.
+    result = attempt(replace(checkpoint, drafter=None), replace(settings, speculative_config={"method": "suffix"}))
+    logger.warning("The MTP head is left out. With it: %s", reason)  # only now is it sure that the head was at fault
+    return result
 
 
-def _estimate_capacity(checkpoint: Checkpoint, settings: EngineSettings) -> Capacity:
-    needs = estimate_memory(checkpoint, settings, settings.device)
-    total, usable, overhead = device_memory(settings.device)
-    allowed = min(int(total * settings.gpu_memory_utilization), usable) - overhead
-    return needs.capacity_within(allowed - needs.weights - needs.workspace, settings, checkpoint.config.context)
-
-
-def require_room_for_head(capacity: Capacity, config: ModelConfig, settings: EngineSettings) -> None:
-    wanted = min(settings.max_model_len or config.context, _MIN_CONTEXT_BESIDE_HEAD)
-    if capacity.context < wanted and not settings.num_gpu_blocks_override:
+def require_room_for_head(capacity: Capacity, checkpoint: Checkpoint, settings: EngineSettings) -> None:
+    wanted = min(settings.max_model_len or checkpoint.config.context, _MIN_CONTEXT_BESIDE_HEAD)
+    if _has_optional_head(checkpoint) and capacity.context < wanted and not settings.num_gpu_blocks_override:
         raise StartupError(f"it leaves room for a context of only {capacity.context} tokens")
 
 
-def without_drafter(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[Checkpoint, EngineSettings]:
-    """The settings change too, because other ranks open the checkpoint from them."""
-    return replace(checkpoint, drafter=None), replace(settings, speculative_config={"method": "suffix"})
+def _has_optional_head(checkpoint: Checkpoint) -> bool:
+    return bool(checkpoint.drafter and checkpoint.drafter.optional)
+
+
+def _open(checkpoint: Checkpoint, settings: EngineSettings) -> Executor:
+    if _has_optional_head(checkpoint) and settings.world_size == 1:  # so that the weights are seldom loaded twice
+        require_room_for_head(_estimate_capacity(checkpoint, settings), checkpoint, settings)
+    with ExitStack() as cleanup:
+        executor = _load(checkpoint, settings)
+        cleanup.callback(executor.close)
+        # A GPU's workspace and other ranks' memory are known only now.
+        require_room_for_head(executor.capacity, checkpoint, settings)
+        cleanup.pop_all()
+    return executor
+
+
+def _estimate_capacity(checkpoint: Checkpoint, settings: EngineSettings) -> Capacity:
+    device = choose_device(settings.device)
+    needs = estimate_memory(checkpoint, settings, device)
+    total, usable, overhead = device_memory(device)
+    allowed = min(int(total * settings.gpu_memory_utilization), usable) - overhead
+    return needs.capacity_within(allowed - needs.weights - needs.workspace, settings, checkpoint.config.context)
 
 
 def _load(checkpoint: Checkpoint, settings: EngineSettings) -> Executor:

@@ -16,7 +16,7 @@ from octavo.core.io_utils import format_size
 from octavo.core.platform import return_free_memory
 from octavo.distributed import open_executor
 from octavo.distributed.devices import choose_device
-from octavo.distributed.loading import estimate_memory, without_drafter
+from octavo.distributed.loading import estimate_memory, with_head_if_it_fits
 from octavo.engine.client import AsyncEngineClient
 from octavo.engine.core import EngineCore
 from octavo.engine.input_processor import InputProcessor
@@ -320,13 +320,11 @@ def _check_model(
     if config.server.lora_modules and not settings.enable_lora:
         raise StartupError("--lora-modules does nothing while its adapters are off: add --enable-lora")
     load_lora_modules(assets.adapters, config.server)
-    try:
-        return _fit_model(config, settings, assets, budget)
-    except StartupError:
-        if not (assets.checkpoint.drafter and assets.checkpoint.drafter.optional):
-            raise
-    checkpoint, settings = without_drafter(assets.checkpoint, settings)
-    return _fit_model(config, settings, assets._replace(checkpoint=checkpoint), budget)
+
+    def fit(checkpoint: Checkpoint, settings: EngineSettings) -> _CheckedModel:
+        return _fit_model(config, settings, assets._replace(checkpoint=checkpoint), budget)
+
+    return with_head_if_it_fits(fit, assets.checkpoint, settings)
 
 
 def _fit_model(config: ServedModelConfig, settings: EngineSettings, assets: ModelAssets, budget: int) -> _CheckedModel:
