@@ -15,6 +15,7 @@ from octavo.bench.settings import Targets
 from octavo.bench.sweep import Stage, Sweep
 from octavo.cli import main
 from octavo.config.settings import EngineSettings
+from octavo.core.errors import StartupError
 from octavo.distributed import open_executor
 from octavo.loader import open_checkpoint
 from tests.loader.editing import edit_config
@@ -72,7 +73,7 @@ def test_only_an_embedding_that_is_copied_takes_from_the_kv_cache(tiny_llama, tm
 
 
 @pytest.mark.parametrize("name", ["qwen3.5", "deepseek-v3"])
-def test_the_plan_counts_an_mtp_head_if_the_loader_uses_it(tmp_path, monkeypatch, name):
+def test_the_plan_counts_an_mtp_head_if_the_loader_uses_it(tmp_path, monkeypatch, caplog, name):
     folder = MTP(tmp_path, name).folder
     key = "mtp_num_hidden_layers" if name == "qwen3.5" else "num_nextn_predict_layers"
     edit_config(folder, **{key: 1}, max_position_embeddings=32768)
@@ -84,6 +85,13 @@ def test_the_plan_counts_an_mtp_head_if_the_loader_uses_it(tmp_path, monkeypatch
     half_the_context = {"kv_cache_memory_bytes": 1024 * roomy.requirements.block_bytes}
     tight = planned(folder, **half_the_context)
     assert not tight.head and tight.capacity == loaded(folder, **half_the_context).capacity
+    assert caplog.text.count("The MTP head is left out. With it: it leaves room for a context of only") == 2
+
+    caplog.clear()
+    for attempt in (planned, loaded):
+        with pytest.raises(StartupError, match="names a checkpoint's format"):
+            attempt(folder, quantization="awq")
+    assert "MTP head" not in caplog.text  # it was not at fault
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
