@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -113,8 +113,10 @@ def serve(model: str, flags: Iterable[str], module: str = "octavo") -> AbstractA
 
 
 @asynccontextmanager
-async def launch(words: Iterable[str], module: str = "octavo", port: int = 0) -> AsyncIterator[Server]:
-    """`octavo serve` or `octavo gateway`, by default on a free port."""
+async def launch(
+    words: Iterable[str], module: str = "octavo", port: int = 0, variables: Mapping[str, str] = {}
+) -> AsyncIterator[Server]:
+    """`octavo serve` or `octavo gateway`, by default on a free port. `variables` are added to its environment."""
     with socket.create_server(("127.0.0.1", port)) as placeholder:
         port = placeholder.getsockname()[1]
     command = [sys.executable, "-m", module, *words]
@@ -123,7 +125,8 @@ async def launch(words: Iterable[str], module: str = "octavo", port: int = 0) ->
     async with aiohttp.ClientSession(f"http://127.0.0.1:{port}", **unlimited) as http:
         with tempfile.NamedTemporaryFile(suffix=".log") as log:
             launched = time.perf_counter()
-            process = subprocess.Popen([*command, "--host", "127.0.0.1", "--port", str(port)], stdout=log, stderr=log)
+            address = ["--host", "127.0.0.1", "--port", str(port)]
+            process = subprocess.Popen([*command, *address], stdout=log, stderr=log, env={**os.environ, **variables})
             try:
                 server = Server(http, port, process.pid, launched, Path(log.name))
                 while not await server.is_ready():

@@ -52,6 +52,9 @@ EVENTS = {  # A run in which one of these never happens has proved too little.
 }
 PERIOD = 10  # seconds; the clients work and rest together, so that memory runs short even at a low mean load
 MAX_GROWTH_MB = 16
+# glibc gives threads arenas of their own, and each keeps up to 8 MB of free memory even after `malloc_trim`. Together
+# they can grow by more than `MAX_GROWTH_MB` before they level off. A single arena is trimmed whole.
+ONE_ARENA = {"MALLOC_ARENA_MAX": "1"}
 # Resident memory hides a small leak, since the heap fragments and the dashboard's history takes an hour to fill its
 # 3 MB. Neither adds allocations. Garbage that awaits collection adds thousands, and new prompts add a few for routing.
 SPARE_ALLOCATIONS, MAX_ALLOCATIONS_PER_REQUEST = 10_000, 0.5
@@ -212,7 +215,9 @@ class Cluster:
         self._serve = ["serve", "--models", *map(json.dumps, write_models(folder, options.tiny)), "--threads", "1"]
         self._serve += ["--memory-budget", memory_budget(options.tiny), "--api-key", ADMIN, "--admin-key", ADMIN]
         self._serve += ["--kv-cache-dir", str(folder), "--kv-cache-dir-size", "32M", *flags]
-        self.servers["replica"] = await self._stack.enter_async_context(launch(self._serve))
+        self.servers["replica"] = await self._stack.enter_async_context(launch(self._serve, variables=ONE_ARENA))
+        if "holds all models at once" in self.servers["replica"].log.read_text():
+            sys.exit("no model would be swapped out: lower the memory budget in soak_models.py")
         self.servers["killed replica"] = await self._victim.enter_async_context(launch(self._serve))
         gateway = ["gateway", "--upstream", *(f"http://127.0.0.1:{server.port}" for server in self.servers.values())]
         gateway += ["--upstream-api-key", ADMIN, "--admin-key", ADMIN, "--tenants", str(tenants)]
@@ -261,14 +266,14 @@ def logged_errors(name: str, server: Server) -> list[str]:
 async def resting_megabytes(server: Server) -> float:
     """Resident memory with every model unloaded. Under load, it mostly shows which models happen to be loaded."""
     for _ in range(100):
-        if not (await scrape(server))["octavo_model_loaded"]:
+        totals = await scrape(server)
+        if totals["octavo_model_unloads_total"] == totals["octavo_model_loads_total"]:  # counted once it is freed
             break
         for model in MODEL_WEIGHTS:
             async with server.http.post("/api/generate", json={"model": model, "keep_alive": 0}, headers=key(ADMIN)):
                 await asyncio.sleep(0.1)
     else:
         sys.exit("the replica did not unload its models")
-    await asyncio.sleep(0.5)  # the gauge falls before the memory is freed
     return float(psutil.Process(server.pid).memory_info().rss / 1e6)
 
 

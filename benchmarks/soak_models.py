@@ -33,4 +33,4 @@ def write_models(folder: Path, tiny: bool) -> list[dict[str, Any]]:
 
 def memory_budget(tiny: bool) -> str:
     """It holds any one of the models, but not all."""
-    return "165M" if tiny else "480M"
+    return "48M" if tiny else "480M"
