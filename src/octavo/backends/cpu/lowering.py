@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, field
 from functools import partial
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -93,11 +94,17 @@ def _store(out: Floats, values: Floats, residual: Floats | None) -> None:
 
 _NO_WINDOW = 1 << 30
 _COPY_CHUNK_BYTES = 16 << 20
+_READ_AHEAD_BYTES = 128 << 10  # what Linux reads at a page fault, unless it is set to more
 
 
 def stays_mapped(weights: WeightSource, table: Weight) -> bool:
     """A step reads only its tokens' rows of such a table, so the other rows need no memory."""
     return table.name == EMBEDDING and weights.embedding_stays_mapped
+
+
+def _read_ahead(mapped: NDArray[Any]) -> None:
+    """Brings a mapped table into the system's file cache, or the first requests would wait for the disk."""
+    mapped.ravel()[:: _READ_AHEAD_BYTES // mapped.itemsize].copy()
 
 
 def source_of(
@@ -241,7 +248,9 @@ class Lowering:
     def _embed(self, program: _native.Program, op: Embedding) -> None:
         for table in weights_of(op):
             if table not in self.tables:
-                self.tables[table] = source_of(self.weights, table, copy=not stays_mapped(self.weights, table))
+                if mapped := stays_mapped(self.weights, table):
+                    _read_ahead(self.weights.read(table.name, table.shape).data)
+                self.tables[table] = source_of(self.weights, table, copy=not mapped)
         positions, token_types = (self.tables[each] if each else None for each in (op.positions, op.token_types))
         program.embed(self.buffers[op.out], self.tables[op.table], op.scale, positions, token_types, op.position_offset)
 
