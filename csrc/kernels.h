@@ -71,7 +71,7 @@ struct Matrix {
 // What is best differs between processors, so it is measured on each. None of it changes a result.
 struct Tuning {
   int streams = kMaxStreams;  // panels that a thread reads at once, with few rows
-  int ahead = 4096;           // bytes that it then prefetches, in all its streams together
+  int ahead = 2048;           // bytes that it then prefetches, in all its streams together
   int block_streams = 4;      // places that it prefetches at once with more rows; a power of two
   int tile_rows = 12;         // the most in a register tile, if the instruction set has room for them
 };

@@ -11,7 +11,7 @@ from octavo.core import platform
 
 _T = TypeVar("_T")
 
-VERSION = 1  # raise when a stored value changes its meaning, so that it is measured again
+VERSION = 2  # raise when a value or the way it is measured changes, so that it is measured again
 
 
 def _path(key: tuple[object, ...]) -> Path:

@@ -5,10 +5,10 @@ import logging
 import time
 from collections.abc import Sequence
 from itertools import product
-from statistics import median
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from octavo.backends.cpu import _native
 from octavo.backends.cpu.lowering import new_buffer
@@ -18,7 +18,7 @@ from octavo.core import measurements
 logger = logging.getLogger(__name__)
 
 _SAMPLE_BYTES = 256 << 20  # of the model's own weights: too many for the processor's caches
-_SECONDS = 0.3  # for each of the two searches; confirming a winner takes half as long
+_SECONDS = 0.2  # for each of the three searches; confirming a winner takes half as long
 _MIN_GAIN = 1.03  # over the default, which noise should not unseat
 _MIN_CPU_SHARE = 0.8  # of its threads' time. With less, other processes have disturbed the measurement
 _BATCH_ROWS = 20
@@ -28,7 +28,7 @@ class Tuning(NamedTuple):
     """See `Tuning` in csrc/kernels.h."""
 
     streams: int = 4
-    ahead: int = 4096
+    ahead: int = 2048
     block_streams: int = 4
     tile_rows: int = 12
 
@@ -41,8 +41,9 @@ def tune(runtime: _native.Runtime, arena: WeightArena, isa: str, threads: int) -
     if not (program := _sample_program(runtime, arena)):
         return
     began, cpu_began = time.perf_counter(), time.process_time()
-    reads = [Tuning(streams, ahead) for streams, ahead in product((4, 2, 1), (4096, 2048, 8192))]
-    best = _fastest(runtime, program, 1, reads)
+    best = _fastest(runtime, program, 1, [Tuning(streams) for streams in (4, 2, 1)])
+    # A distance of 0 leaves prefetching to the processor.
+    best = _fastest(runtime, program, 1, [best._replace(ahead=ahead) for ahead in (best.ahead, 4096, 8192, 0)])
     if runtime.lanes > 8:  # narrower kernels have one tile shape, and no time to prefetch several streams
         tiles = [best._replace(block_streams=streams, tile_rows=rows) for streams, rows in product((4, 1), (12, 8))]
         best = _fastest(runtime, program, _BATCH_ROWS, tiles)
@@ -76,25 +77,27 @@ def _sample_program(runtime: _native.Runtime, arena: WeightArena) -> _native.Pro
 
 def _fastest(runtime: _native.Runtime, program: _native.Program, rows: int, choices: Sequence[Tuning]) -> Tuning:
     """The first choice is the default. The best of many is often just lucky, so it must beat that once more."""
-    default, times = choices[0], _time(runtime, program, rows, choices, _SECONDS)
-    if (best := min(choices, key=times.__getitem__)) == default:
-        return default
-    times = _time(runtime, program, rows, (default, best), _SECONDS / 2)
-    return best if times[best] * _MIN_GAIN < times[default] else default
+    times = _relative_times(runtime, program, rows, choices, _SECONDS)
+    default, best = choices[0], choices[int(times.argmin())]
+    if best != default and _relative_times(runtime, program, rows, (default, best), _SECONDS / 2)[1] * _MIN_GAIN < 1:
+        return best
+    return default
 
 
-def _time(
+def _relative_times(
     runtime: _native.Runtime, program: _native.Program, rows: int, choices: Sequence[Tuning], seconds: float
-) -> dict[Tuning, float]:
-    """The choices take turns, so that other load on the machine slows them alike."""
+) -> NDArray[np.float64]:
+    """Over the first choice's time in the same round, since the machine's speed changes from one round to the next."""
     tokens, lengths = np.zeros(rows, np.int32), np.array([rows], np.int32)
-    times: dict[Tuning, list[float]] = {choice: [] for choice in choices}
-    began, rounds = time.perf_counter(), 0
-    while not rounds or (time.perf_counter() - began) * (rounds + 1) / rounds < seconds:
-        for choice in choices:
-            runtime.set_tuning(*choice)
-            started = time.perf_counter()
-            program.run(tokens, tokens[:1], lengths, tokens[None, :1], tokens[:0])
-            times[choice].append(time.perf_counter() - started)
-        rounds += 1
-    return {choice: median(own) for choice, own in times.items()}
+
+    def run(choice: Tuning) -> float:
+        runtime.set_tuning(*choice)
+        started = time.perf_counter()
+        program.run(tokens, tokens[:1], lengths, tokens[None, :1], tokens[:0])
+        return time.perf_counter() - started
+
+    began, rounds = time.perf_counter(), list[list[float]]()
+    while not rounds or (time.perf_counter() - began) * (len(rounds) + 1) / len(rounds) < seconds:
+        rounds.append([run(choice) for choice in choices])
+    times = np.array(rounds)
+    return np.median(times / times[:, :1], axis=0)
