@@ -38,13 +38,14 @@ _Timing = tuple[_Count, _Count, Annotated[float, msgspec.Meta(gt=0)]]  # rows, l
 
 def probe(executor: Executor, clock: Callable[[], float]) -> CostModel:
     warm_up = _time(executor, 1, 1, clock)
-    if not executor.device.model_key or warm_up <= _SLOW_STEP_SECONDS:
-        return _fit(executor, _measure(executor, clock))
     key = __version__, executor.device, executor.capacity.rows, executor.capacity.logit_rows
-    timings = measurements.read(key, list[_Timing])
-    if not timings or not 1 / _MAX_DRIFT < warm_up / timings[0][2] < _MAX_DRIFT:
+    stored = measurements.read(key, list[_Timing])
+    if stored and 1 / _MAX_DRIFT < warm_up / stored[0][2] < _MAX_DRIFT:
+        return _fit(executor, stored)
+    timings = _measure(executor, clock)
+    if executor.device.model_key and timings[0][2] > _SLOW_STEP_SECONDS:
         # A stall would mislead every later start, so each step runs twice.
-        timings = list(map(min, _measure(executor, clock), _measure(executor, clock)))
+        timings = list(map(min, timings, _measure(executor, clock)))
         measurements.write(key, timings)
     return _fit(executor, timings)
 
