@@ -4,6 +4,8 @@ from contextlib import ExitStack
 
 import pytest
 
+from octavo.admission import usage
+from octavo.server.batch_store import BatchStore
 from tests.gateway.helpers import ADMIN, FakeOpenAIServer, gateway, key, tenants_file
 from tests.gateway.test_rate_limiter import needs_redis, redis_at
 from tests.server.helpers import serving
@@ -72,6 +74,32 @@ def test_a_later_tenant_keeps_its_own_after_a_restart_and_on_a_gateway_that_is_n
             assert statuses(front, "stranger", earlier) == {404}
             assert statuses(front, "stranger", own) == statuses(new, "stranger", own) == {200}
             assert statuses(front, "stranger", create(new, "stranger")) == {200}
+
+
+def test_a_batchs_line_finds_since_even_during_a_reload(tmp_path, monkeypatch):
+    """Unlike other requests, a line does not wait for a reload."""
+    with FakeOpenAIServer() as replica, gateway(replica, tenants=tenants_file(tmp_path, ash={})) as front:
+        give_ash(front, tmp_path)
+        give_ash(front, tmp_path, "stranger")
+        tenants, note_tenants, seen = front.router.admission.tenants, BatchStore.note_tenants, []
+
+        def look_first(*args):
+            seen.append(tenants.find_owner("tenant ash", None, usage.now()).since)
+            return note_tenants(*args)
+
+        monkeypatch.setattr(BatchStore, "note_tenants", look_first)
+        give_ash(front, tmp_path, "stranger", "new")
+        assert seen == [tenants.find(b"sk-new").since] != [0]
+
+
+def test_a_state_folder_that_cannot_be_made_is_only_a_warning(tmp_path, monkeypatch, caplog):
+    (tmp_path / "home").write_text("a file where the folder should be")
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "home"))
+    with FakeOpenAIServer() as replica, gateway(replica, tenants=tenants_file(tmp_path, ash={})) as front:
+        id = create(front, "ash")
+        give_ash(front, tmp_path, "ash", "new")
+        assert statuses(front, "new", id) == {200}
+    assert "The tenants cannot be recorded" in caplog.text
 
 
 def test_replacing_all_keys_in_one_edit_is_logged(tmp_path, caplog):

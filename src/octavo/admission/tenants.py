@@ -85,6 +85,7 @@ class TenantRegistry:
         self.requires_key = bool(settings.tenants or settings.api_key)
         self.reload_error: str | None = None  # set while the file is invalid and the previous tenants stay in use
         self.on_reload: Callable[[], None] = lambda: None  # called on a thread, while new requests wait
+        self.since: Mapping[str, float] = {}  # the `Tenant.since` of those that have one, by `owner`
         self._stamp = self._file_stamp()  # taken first, so that a save which is still under way causes a reload
         self._reload_lock = asyncio.Lock()
         self._by_key: _KeyTable = {}
@@ -93,7 +94,7 @@ class TenantRegistry:
 
     def find(self, key: bytes) -> Tenant | None:
         """The key may have expired."""
-        return self._look_up(self._by_key, key)
+        return self._with_since(self._look_up(self._by_key, key))
 
     def find_revoked(self, key: bytes) -> Tenant | None:
         return self._look_up(self._revoked, key)
@@ -108,7 +109,10 @@ class TenantRegistry:
         """The tenant with this `owner`, if it has a valid key or needs none. The named key is preferred."""
         tenants = [tenant for _, tenant in self._by_key.values()] + [DEFAULT_TENANT] * (not self.requires_key)
         valid = [each for each in tenants if each.owner == owner and not (each.key_expires and each.key_expires <= now)]
-        return max(valid, key=lambda each: each.key_name == key_name, default=None)
+        return self._with_since(max(valid, key=lambda each: each.key_name == key_name, default=None))
+
+    def _with_since(self, tenant: Tenant | None) -> Tenant | None:
+        return replace(tenant, since=since) if tenant and (since := self.since.get(tenant.owner)) else tenant
 
     def listed_keys(self) -> dict[str, set[str]]:
         """The ids of the keys of each tenant in the file, by `owner`."""
@@ -117,12 +121,6 @@ class TenantRegistry:
             if tenant.owner in keys:
                 keys[tenant.owner].add(_key_id(digest))
         return keys
-
-    def set_since(self, by_owner: Mapping[str, float]) -> None:
-        """Gives the tenants their `since`, until the next reload."""
-        for index, (digest, tenant) in self._by_key.items():
-            if tenant.owner in by_owner:
-                self._by_key[index] = digest, replace(tenant, since=by_owner[tenant.owner])
 
     async def refresh(self) -> None:
         """Reload the file if it has changed. New requests wait for that; a thread keeps running ones unaffected."""

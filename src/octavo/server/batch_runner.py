@@ -56,7 +56,6 @@ class BatchRunner:
         self._server, self._folder = server, _folder(server.settings)
         self._store: BatchStore | None = None
         self._opening = threading.Lock()
-        self._since: dict[str, float] = {}  # as last read from the store, by owner
         self._changed = asyncio.Event()
         self._runs: dict[str, asyncio.Task[None]] = {}  # by batch id
         self._weights: dict[str, float] = {}  # of the owners whose lines are running
@@ -117,10 +116,9 @@ class BatchRunner:
         listed = tenants.listed_keys()
         try:
             if file and (self._store or any(listed.values())):
-                self._since = self._open().note_tenants(file, listed)
+                tenants.since = self._open().note_tenants(file, listed)
         except STORAGE_ERRORS as error:
             logger.warning("The tenants cannot be recorded, so do not reuse a removed one's name: %s", error)
-        tenants.set_since(self._since)
 
     async def _start_runs(self, store: BatchStore) -> bool:
         """Returns whether any batch is unfinished."""
