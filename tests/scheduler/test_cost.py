@@ -54,6 +54,15 @@ def test_a_slow_models_times_are_reused_until_its_speed_changes(tmp_path, monkey
     assert [start(model_key="b"), start(60), start(60), start()] == [7, 7, 1, 7]
 
 
+def test_a_fast_models_times_are_not_kept_after_a_stall(tmp_path, monkeypatch):
+    monkeypatch.setenv("OCTAVO_CACHE_DIR", str(tmp_path))
+    fake = FakeExecutor(seconds=lambda *work: cpu_seconds(*work) * (30 if len(fake.durations) < 4 else 1))
+    fake.device = replace(fake.device, model_key="a")
+    cost, prefill = probe(fake, lambda: fake.now), StepLoad().with_span(0, 400, 1)
+    assert not list(tmp_path.iterdir())
+    assert cost.seconds(prefill) == pytest.approx(true_seconds(cpu_seconds, prefill), rel=0.25)
+
+
 def test_attention_is_learned_from_noisy_steps_with_stalls():
     (cost, _), rng = probed(cpu_seconds), random.Random(0)
     for _ in range(600):

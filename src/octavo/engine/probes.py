@@ -6,7 +6,7 @@ A slow model's times are kept on disk, since measuring them would be a quarter o
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import msgspec
 import numpy as np
@@ -33,19 +33,27 @@ _SLOW_STEP_SECONDS, _SLOW_ROWS = 0.025, 16
 _MAX_DRIFT = 1.5  # between the stored time of one row and the warm-up's. Past it, the machine's load has changed
 
 _Count = Annotated[int, msgspec.Meta(gt=0, lt=1 << 20)]
-_Timing = tuple[_Count, _Count, Annotated[float, msgspec.Meta(gt=0)]]  # rows, logit rows and seconds
+
+
+class _Timing(NamedTuple):
+    rows: _Count
+    logit_rows: _Count
+    seconds: Annotated[float, msgspec.Meta(gt=0)]
 
 
 def probe(executor: Executor, clock: Callable[[], float]) -> CostModel:
     warm_up = _time(executor, 1, 1, clock)
     key = __version__, executor.device, executor.capacity.rows, executor.capacity.logit_rows
     stored = measurements.read(key, list[_Timing])
-    if stored and 1 / _MAX_DRIFT < warm_up / stored[0][2] < _MAX_DRIFT:
+    if stored and 1 / _MAX_DRIFT < warm_up / stored[0].seconds < _MAX_DRIFT:
         return _fit(executor, stored)
     timings = _measure(executor, clock)
-    if executor.device.model_key and timings[0][2] > _SLOW_STEP_SECONDS:
+    if executor.device.model_key and _is_slow(timings):
         # A stall would mislead every later start, so each step runs twice.
-        timings = list(map(min, timings, _measure(executor, clock)))
+        again = _measure(executor, clock)
+        if not _is_slow(again):
+            return _fit(executor, again)
+        timings = list(map(min, timings, again))
         measurements.write(key, timings)
     return _fit(executor, timings)
 
@@ -54,23 +62,27 @@ def _measure(executor: Executor, clock: Callable[[], float]) -> list[_Timing]:
     capacity = executor.capacity
     timings: list[_Timing] = []
     for rows, logit_rows in _PROBES:
-        if timings and timings[0][2] > _SLOW_STEP_SECONDS:
+        if timings and _is_slow(timings):
             rows = min(rows, _SLOW_ROWS)
         rows = min(rows, capacity.rows, capacity.context - capacity.encoder_length)
         logit_rows = min(logit_rows, rows, capacity.logit_rows)
-        required, spent = len(timings) < _REQUIRED, sum(seconds for _, _, seconds in timings)
+        required, spent = len(timings) < _REQUIRED, sum(each.seconds for each in timings)
         if (
             not required
             and spent + _fit(executor, timings).seconds(_load(executor, rows, logit_rows)) > _BUDGET_SECONDS
         ):
             continue
         try:
-            timings.append((rows, logit_rows, _time(executor, rows, logit_rows, clock)))
+            timings.append(_Timing(rows, logit_rows, _time(executor, rows, logit_rows, clock)))
         except DeviceMemoryError:
             if required:
                 raise
             break
     return timings
+
+
+def _is_slow(timings: list[_Timing]) -> bool:
+    return timings[0].seconds > _SLOW_STEP_SECONDS  # the first probe has one row
 
 
 def _fit(executor: Executor, timings: list[_Timing]) -> CostModel:
