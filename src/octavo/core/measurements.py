@@ -2,10 +2,9 @@
 
 import contextlib
 import hashlib
+import json
 from pathlib import Path
 from typing import TypeVar
-
-import msgspec
 
 from octavo.core import platform
 
@@ -21,6 +20,8 @@ def _path(key: tuple[object, ...]) -> Path:
 
 def read(key: tuple[object, ...], kind: type[_T]) -> _T | None:
     """None if there is no such measurement, or if its file is damaged."""
+    import msgspec  # the engine imports this module, and runs on a GPU without msgspec
+
     try:
         return msgspec.json.decode(_path(key).read_bytes(), type=kind)
     except (OSError, ValueError):
@@ -31,4 +32,4 @@ def write(key: tuple[object, ...], value: object) -> None:
     path = _path(key)
     with contextlib.suppress(OSError):  # it is then measured again at the next start
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(msgspec.json.encode(value))
+        path.write_text(json.dumps(value))

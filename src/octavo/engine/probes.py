@@ -6,9 +6,8 @@ A slow model's times are kept on disk, since measuring them would be a quarter o
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Annotated, NamedTuple
+from typing import NamedTuple
 
-import msgspec
 import numpy as np
 
 from octavo import __version__
@@ -32,23 +31,23 @@ _REQUIRED = 3
 _SLOW_STEP_SECONDS, _SLOW_ROWS = 0.025, 16
 _MAX_DRIFT = 1.5  # between the stored time of one row and the warm-up's. Past it, the machine's load has changed
 
-_Count = Annotated[int, msgspec.Meta(gt=0, lt=1 << 20)]
-
 
 class _Timing(NamedTuple):
-    rows: _Count
-    logit_rows: _Count
-    seconds: Annotated[float, msgspec.Meta(gt=0)]
+    rows: int
+    logit_rows: int
+    seconds: float
 
 
 def probe(executor: Executor, clock: Callable[[], float]) -> CostModel:
     warm_up = _time(executor, 1, 1, clock)
+    if not executor.device.model_key:
+        return _fit(executor, _measure(executor, clock))
     key = __version__, executor.device, executor.capacity.rows, executor.capacity.logit_rows
     stored = measurements.read(key, list[_Timing])
-    if stored and 1 / _MAX_DRIFT < warm_up / stored[0].seconds < _MAX_DRIFT:
+    if stored and min(map(min, stored)) > 0 and 1 / _MAX_DRIFT < warm_up / stored[0].seconds < _MAX_DRIFT:
         return _fit(executor, stored)
     timings = _measure(executor, clock)
-    if executor.device.model_key and _is_slow(timings):
+    if _is_slow(timings):
         # A stall would mislead every later start, so each step runs twice.
         again = _measure(executor, clock)
         if not _is_slow(again):
