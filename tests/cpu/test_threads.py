@@ -2,7 +2,9 @@
 
 import json
 import os
+from functools import partial
 from itertools import product
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -67,13 +69,30 @@ def test_the_tuning_is_measured_once_and_again_if_its_file_is_damaged(tmp_path, 
     monkeypatch.setattr(tuning, "_SAMPLE_BYTES", 1 << 20)
     monkeypatch.setattr(tuning, "_SECONDS", 0.01)
     monkeypatch.setattr(tuning, "_MIN_CPU_SHARE", 1000)
-    assert not measures() and "too busy" in caplog.text
+    assert not measures() and "is busy" in caplog.text
     monkeypatch.setattr(tuning, "_MIN_CPU_SHARE", 0)
     assert measures() and not measures()
     [path] = (cache.parent / "tuning").iterdir()
     for damaged in ("", "[]", '{"streams": 99}', '{"streams": "4"}'):
         path.write_text(damaged)
         assert measures()
+
+
+@pytest.mark.parametrize(("costs", "expected"), [((1, 1.05, 0.9), 2), ((1, 1.1, 1.2), 0), ((1, 1, 1), 0)])
+@pytest.mark.parametrize("seed", range(5))
+def test_the_tuner_finds_the_fastest_choice_on_a_noisy_machine(monkeypatch, costs, expected, seed):
+    rng, clock = np.random.default_rng(seed), SimpleNamespace(now=0)
+
+    def piece(seconds, choice):
+        bandwidth = 1 + 0.3 * np.sin(200 * clock.now + seed)
+        stall = rng.exponential(0.003) * (rng.random() < 0.05)
+        taken = seconds * costs[choice] * rng.lognormal(0, 0.03) * (1 + (clock.now > 0.1)) / bandwidth + stall
+        clock.now += taken
+        return taken
+
+    monkeypatch.setattr(tuning, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    pieces = [partial(piece, seconds) for seconds in rng.uniform(0.0003, 0.0007, 16)]
+    assert tuning._fastest(pieces, range(3)) == expected
 
 
 @pytest.mark.parametrize(

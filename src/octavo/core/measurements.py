@@ -10,7 +10,7 @@ from octavo.core import platform
 
 _T = TypeVar("_T")
 
-VERSION = 2  # raise when a value or the way it is measured changes, so that it is measured again
+VERSION = 3  # raise when a value or the way it is measured changes, so that it is measured again
 
 
 def _path(key: tuple[object, ...]) -> Path:

@@ -3,12 +3,12 @@
 import contextlib
 import logging
 import time
-from collections.abc import Sequence
-from itertools import product
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import cycle, product
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from octavo.backends.cpu import _native
 from octavo.backends.cpu.lowering import new_buffer
@@ -18,8 +18,9 @@ from octavo.core import measurements
 logger = logging.getLogger(__name__)
 
 _SAMPLE_BYTES = 256 << 20  # of the model's own weights: too many for the processor's caches
-_SECONDS = 0.2  # for each of the three searches; confirming a winner takes half as long
-_MIN_GAIN = 1.03  # over the default, which noise should not unseat
+_PIECES = 16  # of the sample, timed apart. Each takes about a millisecond, so a stall spoils few of the times
+_SECONDS = 0.25  # for each of the three searches
+_MIN_GAIN = 1.02  # over the default, which noise should not unseat
 _MIN_CPU_SHARE = 0.8  # of its threads' time. With less, other processes have disturbed the measurement
 _BATCH_ROWS = 20
 
@@ -38,66 +39,65 @@ def tune(runtime: _native.Runtime, arena: WeightArena, isa: str, threads: int) -
     if stored := measurements.read((isa, threads), dict[str, int]):
         with contextlib.suppress(TypeError, ValueError):  # damaged
             return runtime.set_tuning(*Tuning(**stored))
-    if not (program := _sample_program(runtime, arena)):
+    if not (pieces := _sample(runtime, arena)):
         return
     began, cpu_began = time.perf_counter(), time.process_time()
-    best = _fastest(runtime, program, 1, [Tuning(streams) for streams in (4, 2, 1)])
+    one_row, batch = ([partial(_time, runtime, piece, rows) for piece in pieces] for rows in (1, _BATCH_ROWS))
+    best = _fastest(one_row, [Tuning(streams) for streams in (4, 2, 1)])
     # A distance of 0 leaves prefetching to the processor.
-    best = _fastest(runtime, program, 1, [best._replace(ahead=ahead) for ahead in (best.ahead, 4096, 8192, 0)])
+    best = _fastest(one_row, [best._replace(ahead=ahead) for ahead in (best.ahead, 4096, 8192, 0)])
     if runtime.lanes > 8:  # narrower kernels have one tile shape, and no time to prefetch several streams
         tiles = [best._replace(block_streams=streams, tile_rows=rows) for streams, rows in product((4, 1), (12, 8))]
-        best = _fastest(runtime, program, _BATCH_ROWS, tiles)
-    if time.process_time() - cpu_began < _MIN_CPU_SHARE * threads * (time.perf_counter() - began):
-        logger.info("The machine is too busy to tune the kernels, so that is left to a later start")
-        return runtime.set_tuning(*Tuning())
+        best = _fastest(batch, tiles)
     runtime.set_tuning(*best)
-    logger.info("Tuned the kernels for this processor: %s", best)
-    measurements.write((isa, threads), best._asdict())
+    if time.process_time() - cpu_began < _MIN_CPU_SHARE * threads * (time.perf_counter() - began):
+        logger.info("The machine is busy, so the next start will tune the kernels again. For now: %s", best)
+    else:
+        logger.info("Tuned the kernels for this processor: %s", best)
+        measurements.write((isa, threads), best._asdict())
 
 
-def _sample_program(runtime: _native.Runtime, arena: WeightArena) -> _native.Program | None:
-    """The first matmuls in a row, each on inputs of ones."""
-    program, size = _native.Program(runtime, _native.KERNEL_BLOCK_SIZE * _BATCH_ROWS, 1), 0
+def _sample(runtime: _native.Runtime, arena: WeightArena) -> list[_native.Program]:
+    """The first matmuls, each on inputs of ones, in pieces of about equal size."""
     if arena.memory.nbytes < _SAMPLE_BYTES:
-        return None
+        return []
     out, x = (
         new_buffer(_BATCH_ROWS, max(p.weight.shape[axis] for op in arena.matmuls for p in op.parts)) for axis in (0, 1)
     )
     x[:] = 1
+    pieces, size = list[_native.Program](), 0
     for op, packed in arena.matmuls.items():
         for part, matrix in zip(op.parts, packed.matrices, strict=True):
-            activation = _native.Activation.silu if part.up else _native.Activation.none
-            if not (part.up and part.biases):  # only experts have both
-                program.linear(out, x, packed.multipliers, None, [matrix], None, activation)
-                size += matrix.nbytes
             if size >= _SAMPLE_BYTES:
-                return program
-    return program if size else None
+                return pieces
+            if part.up and part.biases:  # only experts have both
+                continue
+            if size * _PIECES >= len(pieces) * _SAMPLE_BYTES:
+                pieces.append(_native.Program(runtime, _native.KERNEL_BLOCK_SIZE * _BATCH_ROWS, 1))
+            activation = _native.Activation.silu if part.up else _native.Activation.none
+            pieces[-1].linear(out, x, packed.multipliers, None, [matrix], None, activation)
+            size += matrix.nbytes
+    return pieces
 
 
-def _fastest(runtime: _native.Runtime, program: _native.Program, rows: int, choices: Sequence[Tuning]) -> Tuning:
-    """The first choice is the default. The best of many is often just lucky, so it must beat that once more."""
-    times = _relative_times(runtime, program, rows, choices, _SECONDS)
-    default, best = choices[0], choices[int(times.argmin())]
-    if best != default and _relative_times(runtime, program, rows, (default, best), _SECONDS / 2)[1] * _MIN_GAIN < 1:
-        return best
-    return default
-
-
-def _relative_times(
-    runtime: _native.Runtime, program: _native.Program, rows: int, choices: Sequence[Tuning], seconds: float
-) -> NDArray[np.float64]:
-    """Over the first choice's time in the same round, since the machine's speed changes from one round to the next."""
+def _time(runtime: _native.Runtime, piece: _native.Program, rows: int, choice: Tuning) -> float:
     tokens, lengths = np.zeros(rows, np.int32), np.array([rows], np.int32)
+    runtime.set_tuning(*choice)
+    started = time.perf_counter()
+    piece.run(tokens, tokens[:1], lengths, tokens[None, :1], tokens[:0])
+    return time.perf_counter() - started
 
-    def run(choice: Tuning) -> float:
-        runtime.set_tuning(*choice)
-        started = time.perf_counter()
-        program.run(tokens, tokens[:1], lengths, tokens[None, :1], tokens[:0])
-        return time.perf_counter() - started
 
-    began, rounds = time.perf_counter(), list[list[float]]()
-    while not rounds or (time.perf_counter() - began) * (len(rounds) + 1) / len(rounds) < seconds:
-        rounds.append([run(choice) for choice in choices])
-    times = np.array(rounds)
-    return np.median(times / times[:, :1], axis=0)
+def _fastest(pieces: Sequence[Callable[[Tuning], float]], choices: Sequence[Tuning]) -> Tuning:
+    """Runs the pieces over and over, with the choices in random turns. The first choice is the default."""
+    random, began = np.random.default_rng(0), time.perf_counter()
+    turns, times = list[int](), list[float]()
+    while not times or (time.perf_counter() - began) * (1 + len(pieces) * len(choices) / len(times)) < _SECONDS:
+        order = random.permutation(len(pieces) * len(choices)) % len(choices)
+        times += [piece(choices[turn]) for piece, turn in zip(cycle(pieces), order)]
+        turns += order.tolist()
+    # The machine's speed drifts, so each time is divided by the one before it, and then by what is usual for its piece.
+    ratios = (times / np.roll(times, 1)).reshape(-1, len(pieces))
+    ratios = (ratios / np.median(ratios, axis=0)).ravel()
+    costs = np.array([np.median(ratios[np.equal(turns, turn)]) for turn in range(len(choices))])
+    return choices[int(costs.argmin())] if costs.min() * _MIN_GAIN < costs[0] else choices[0]
