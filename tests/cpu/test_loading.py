@@ -102,6 +102,8 @@ def test_a_loaded_model_no_longer_needs_its_files(tiny_llama, tmp_path):
 def test_the_embedding_stays_mapped_from_the_hub_cache_and_outlives_its_file(tiny_qwen2, tmp_path, quantization):
     executor = load(copy_as_snapshot(tiny_qwen2, tmp_path / "hub"), quantization=quantization)
     assert Path("/proc/self/maps").read_text().count(str(tmp_path / "hub")) == 1
+    mapping = Path("/proc/self/smaps").read_text().split(str(tmp_path / "hub"))[1]
+    assert mapping.split("Rss:")[1].split()[0] == "0"  # reading ahead has left no row resident
     shutil.rmtree(tmp_path / "hub")
     np.testing.assert_array_equal(score(executor, TOKENS, VOCABULARY), logprobs(tiny_qwen2, quantization=quantization))
     executor.close()

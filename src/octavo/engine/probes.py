@@ -40,43 +40,45 @@ class _Timing(NamedTuple):
 
 def probe(executor: Executor, clock: Callable[[], float]) -> CostModel:
     warm_up = _time(executor, 1, 1, clock)
-    if not executor.device.model_key:
-        return _fit(executor, _measure(executor, clock))
+    timings = _read_or_measure(executor, clock, warm_up) if executor.device.model_key else _measure(executor, clock)
+    return _fit(executor, timings)
+
+
+def _read_or_measure(executor: Executor, clock: Callable[[], float], warm_up: float) -> list[_Timing]:
     key = __version__, executor.device, executor.capacity.rows, executor.capacity.logit_rows
     stored = measurements.read(key, list[_Timing])
     if stored and min(map(min, stored)) > 0 and 1 / _MAX_DRIFT < warm_up / stored[0].seconds < _MAX_DRIFT:
-        return _fit(executor, stored)
+        return stored
     timings = _measure(executor, clock)
     if _is_slow(timings):
         # A stall would mislead every later start, so each step runs twice.
-        again = _measure(executor, clock)
-        if not _is_slow(again):
-            return _fit(executor, again)
-        timings = list(map(min, timings, again))
-        measurements.write(key, timings)
-    return _fit(executor, timings)
+        first, timings = timings, _measure(executor, clock)
+        if _is_slow(timings):
+            timings = list(map(min, first, timings))
+            measurements.write(key, timings)
+    return timings
 
 
 def _measure(executor: Executor, clock: Callable[[], float]) -> list[_Timing]:
     capacity = executor.capacity
     timings: list[_Timing] = []
+    so_far = None  # the cost model, once the required probes have run
     for rows, logit_rows in _PROBES:
         if timings and _is_slow(timings):
             rows = min(rows, _SLOW_ROWS)
         rows = min(rows, capacity.rows, capacity.context - capacity.encoder_length)
         logit_rows = min(logit_rows, rows, capacity.logit_rows)
-        required, spent = len(timings) < _REQUIRED, sum(each.seconds for each in timings)
-        if (
-            not required
-            and spent + _fit(executor, timings).seconds(_load(executor, rows, logit_rows)) > _BUDGET_SECONDS
-        ):
+        spent = sum(each.seconds for each in timings)
+        if so_far and spent + so_far.seconds(_load(executor, rows, logit_rows)) > _BUDGET_SECONDS:
             continue
         try:
             timings.append(_Timing(rows, logit_rows, _time(executor, rows, logit_rows, clock)))
         except DeviceMemoryError:
-            if required:
+            if not so_far:
                 raise
             break
+        if len(timings) >= _REQUIRED:
+            so_far = _fit(executor, timings)
     return timings
 
 

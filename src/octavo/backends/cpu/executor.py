@@ -259,7 +259,8 @@ def load(
         lowering.tables,
         lm_head,
     )
-    # A draft head comes from its model's checkpoint, and differs in size. Ranks' times depend on their network too.
+    # The size tells a model from its MTP head, which has the same checkpoint.
+    # Ranks get no key, because their step times depend on the network too.
     model_key = f"{weights.identity} {needs.weights}" if weights.identity and not ranks else None
     device = DeviceInfo("cpu", name, needs.precision, batch_invariant=True, model_key=model_key)
     return CpuExecutor(loaded, capacity, device)

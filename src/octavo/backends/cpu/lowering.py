@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, field
 from functools import partial
 from itertools import accumulate
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -102,8 +101,12 @@ def stays_mapped(weights: WeightSource, table: Weight) -> bool:
     return table.name == EMBEDDING and weights.embedding_stays_mapped
 
 
-def _read_ahead(mapped: NDArray[Any]) -> None:
-    """Brings a mapped table into the system's file cache, or the first requests would wait for the disk."""
+def _read_ahead(weights: WeightSource, table: Weight) -> None:
+    """Brings a mapped table into the system's file cache, or the first requests would wait for the disk.
+
+    It uses a mapping of its own, so that the pages do not stay in the process's resident memory.
+    """
+    mapped = weights.read(table.name, table.shape).data
     mapped.ravel()[:: _READ_AHEAD_BYTES // mapped.itemsize].copy()
 
 
@@ -249,7 +252,7 @@ class Lowering:
         for table in weights_of(op):
             if table not in self.tables:
                 if mapped := stays_mapped(self.weights, table):
-                    _read_ahead(self.weights.read(table.name, table.shape).data)
+                    _read_ahead(self.weights, table)
                 self.tables[table] = source_of(self.weights, table, copy=not mapped)
         positions, token_types = (self.tables[each] if each else None for each in (op.positions, op.token_types))
         program.embed(self.buffers[op.out], self.tables[op.table], op.scale, positions, token_types, op.position_offset)
