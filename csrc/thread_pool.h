@@ -30,10 +30,13 @@ class ThreadPool {
  private:
   using Call = void (*)(const void* work, int task, int thread);
 
-  // Tasks not yet begun: the first in the low half, the end in the high half.
+  struct alignas(8) Tasks {
+    int first, end;
+  };
+
   struct alignas(128) Run {
-    std::atomic<uint64_t> bounds{0};
-    int take(bool from_front);
+    std::atomic<Tasks> left;      // that no thread has taken
+    Tasks take(bool from_front);  // both are 0 if none is left
   };
 
   // A place to sleep that costs the waker one load while nobody does.
