@@ -74,6 +74,7 @@ struct Tuning {
   int ahead = 2048;           // bytes that it then prefetches, in all its streams together
   int block_streams = 4;      // places that it prefetches at once with more rows; a power of two
   int tile_rows = 12;         // the most in a register tile, if the instruction set has room for them
+  int streamed_rows = 12;     // the most for which 8-bit weights are read as streams, if one tile holds them
 };
 
 // A matmul's left side, in the form that the weights' format multiplies.

@@ -261,8 +261,10 @@ void bind_runtime(nb::module_& m) {
   nb::class_<Runtime>(m, "Runtime")
       .def(nb::init<const std::string&, int, const std::vector<std::vector<int>>&>(), "isa"_a, "threads"_a,
            "cpus"_a = std::vector<std::vector<int>>{})
-      .def("set_tuning", [](Runtime& self, int streams, int ahead, int block_streams,
-                            int tile_rows) { self.set_tuning({streams, ahead, block_streams, tile_rows}); })
+      .def("set_tuning",
+           [](Runtime& self, int streams, int ahead, int block_streams, int tile_rows, int streamed_rows) {
+             self.set_tuning({streams, ahead, block_streams, tile_rows, streamed_rows});
+           })
       .def_rw("task_counts", &Runtime::task_counts)
       .def_prop_ro("lanes", [](const Runtime& self) { return self.kernels.lanes; })
       .def("matrix_bytes", matrix_bytes, "format"_a, "outputs"_a, "inputs"_a, "gated"_a, "group"_a = 0)

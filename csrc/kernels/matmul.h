@@ -19,33 +19,36 @@ constexpr size_t kMultiplyScratch = kScratchSums + kBlockBytes / sizeof(float);
 static_assert(kFp4BlockGroups * Fp4Bytes<kMxfp4Group>::kVectors * sizeof(I32) <= kBlockBytes);
 
 // Up to how many rows a task reads several panels in turn. More rows would spend too long on changing panels.
-constexpr int max_streamed_rows(WeightFormat format) {
-  return kLanes == 16 ? kTileRows : Int8Dot::narrow && format == WeightFormat::int8 ? 2 : 4;
+inline int max_streamed_rows(const Inputs& inputs) {
+  return inputs.format == WeightFormat::int8 ? inputs.tuning.streamed_rows : kLanes == 16 ? kTileRows : 4;
 }
 
 // One tile of rows, which decodes a `Coded` format in registers. Memory is the limit, and some cores get more
 // bandwidth from several streams than from one, so the task's panels are read in interleaved slices.
-template <class Dot, class Coded>
-void multiply_streams(const Matrix& matrix, const Inputs& inputs, const MatmulTask& task, const Results& results) {
+// A slice is too short to pay for a call, so the tile is inlined.
+template <class Dot, class Coded, int Height>
+__attribute__((noinline)) void multiply_streams(const Matrix& matrix, const Inputs& inputs, const MatmulTask& task,
+                                                const Results& results) {
   constexpr bool coded = !std::is_void_v<Coded>;
   using Reader = std::conditional_t<!coded, PlainChunks<Dot>, std::conditional_t<Dot::narrow, BareCodeChunks, Coded>>;
   constexpr int kChunkBytes = kChunk * kTileWidth * sizeof(typename Dot::Stored);
-  const int chunks = ceil_div(matrix.inputs, kChunk), height = task.end_row - task.first_row;
-  const int slice = task.panels == 1 ? chunks : coded ? kGridChunks : std::max(kSliceBytes / kChunkBytes, 1);
-  const size_t bytes = panel_bytes(matrix);
+  const int chunks = ceil_div(matrix.inputs, kChunk), streams = task.panels, ahead = inputs.tuning.ahead / streams;
+  const int slice = streams == 1 ? chunks : coded ? kGridChunks : std::max(kSliceBytes / kChunkBytes, 1);
+  const size_t bytes = panel_bytes(matrix), stride = task.stride * bytes;
   const int pace = coded ? ceil_div(bytes / 64, chunks) : kChunkBytes / 64;
-  typename Dot::Sum sums[kMaxStreams][2 * kTileRows];
-  for (int first = 0; first < chunks; first += slice) {
-    const auto x = tile_inputs<Dot>(inputs, task.first_row, height, first, std::min(slice, chunks - first));
-    const std::byte* begin = matrix.panels + task.panel * bytes + chunk_offset(matrix.format, first);
-    for (int stream = 0; stream < task.panels; ++stream, begin += task.stride * bytes) {
-      const Run<> run{begin, {begin + inputs.tuning.ahead / task.panels, pace}};
-      multiply_tile<Dot, Reader>(height, run, x, {sums[stream], first > 0});
-    }
+  const size_t slice_bytes = chunk_offset(matrix.format, slice) - chunk_offset(matrix.format, 0);
+  const std::byte* weights = matrix.panels + task.panel * bytes + chunk_offset(matrix.format, 0);
+  auto x = tile_inputs<Dot>(inputs, task.first_row, Height, 0, 0);
+  typename Dot::Sum sums[kMaxStreams][2 * Height];
+  for (int stream = 0; stream < streams; ++stream) std::fill_n(sums[stream], 2 * Height, typename Dot::Sum{});
+  for (int first = 0; first < chunks; first += slice, weights += slice_bytes, x.first += slice * x.chunk_stride) {
+    x.chunks = std::min(slice, chunks - first);
+    const std::byte* begin = weights;
+    for (int stream = 0; stream < streams; ++stream, begin += stride)
+      multiply_tile_inline<Dot, Height, Reader>(Run<>{begin, {begin + ahead, pace}}, x, {sums[stream], true});
   }
-  for (int stream = 0; stream < task.panels; ++stream) {
-    epilogue(matrix, inputs, task.panel + stream * task.stride, task.first_row, height, sums[stream], results);
-  }
+  for (int stream = 0; stream < streams; ++stream)
+    epilogue(matrix, inputs, task.panel + stream * task.stride, task.first_row, Height, sums[stream], results);
 }
 
 // Any number of tiles, for which a `Coded` format is decoded once, a block at a time.
@@ -91,8 +94,9 @@ void multiply_blocks(const Matrix& matrix, const Inputs& inputs, const MatmulTas
 
 inline RowTiling row_tiling(const Inputs& inputs) {
   if (!uses_amx(inputs)) {
-    const bool few = inputs.rows <= max_streamed_rows(inputs.format) && inputs.rows == tile_height(inputs);
-    return {tile_height(inputs), kVectorTaskRows, few && !is_grouped(inputs.format)};
+    const int height = tile_height(inputs);
+    const bool few = inputs.rows <= max_streamed_rows(inputs) && inputs.rows == height;
+    return {height, kVectorTaskRows, few && !is_grouped(inputs.format)};
   }
   const int row_bytes = inputs.width * (is_rotated(inputs.format) ? 1 : 2);
   constexpr int kInputBytes = 1 << 20;  // half of the L2 cache
@@ -102,12 +106,15 @@ inline RowTiling row_tiling(const Inputs& inputs) {
 template <class Dot, class Coded = void>
 void multiply_with(const Matrix& matrix, const Inputs& inputs, const MatmulTask& task, const Results& results,
                    float* scratch) {
-  if (task.end_row - task.first_row > tile_height(inputs))
+  const int height = task.end_row - task.first_row;
+  if (height > tile_height(inputs))
     return multiply_blocks<Dot, Coded, kBlockParts>(matrix, inputs, task, results, scratch);
-  if constexpr (Dot::narrow && std::is_void_v<Coded>) {  // with one tile, it does have time to prefetch two parts
-    if (!row_tiling(inputs).streamed) return multiply_blocks<Dot, Coded, 2>(matrix, inputs, task, results, scratch);
+  if constexpr (std::is_same_v<Dot, Int8Dot> && std::is_void_v<Coded>) {
+    constexpr int kParts = std::max(kBlockParts, 2);  // with one tile, even a narrow dot has time for two
+    if (!row_tiling(inputs).streamed)
+      return multiply_blocks<Dot, Coded, kParts>(matrix, inputs, task, results, scratch);
   }
-  multiply_streams<Dot, Coded>(matrix, inputs, task, results);
+  with_height(height, [&](auto rows) { multiply_streams<Dot, Coded, rows>(matrix, inputs, task, results); });
 }
 
 inline void multiply(const Matrix& matrix, const Inputs& inputs, const MatmulTask& task, const Results& results,

@@ -66,7 +66,7 @@ OCTAVO_INLINE void add_step(typename Dot::Sum* sums, I32 left_lanes, I32 right_l
 // With a narrow dot, `weights.start` and `weights.widen` also begin and end each chunk's sums, given a row's two words.
 // The reader is made here from its `source`, since one that holds vectors is costly to pass.
 template <class Dot, int Height, class Weights, class Source>
-__attribute__((noinline)) void multiply_tile_of(const Source& source, TileInputs<Dot> inputs, TileSums<Dot> out) {
+OCTAVO_INLINE void multiply_tile_inline(const Source& source, TileInputs<Dot> inputs, TileSums<Dot> out) {
   Weights weights{source};
   constexpr int kSteps = Weights::length / Dot::depth, kUnrolled = Dot::narrow ? kSteps : Weights::unrolled;
   constexpr int kRowStride = row_stride<Dot>(Weights::length);
@@ -102,12 +102,26 @@ __attribute__((noinline)) void multiply_tile_of(const Source& source, TileInputs
   }
 }
 
-template <class Dot, class Weights, int MaxHeight = kTileRows, class Source>
-OCTAVO_INLINE void multiply_tile(int height, const Source& source, TileInputs<Dot> inputs, TileSums<Dot> out) {
+// A function of its own has all the registers to itself.
+template <class Dot, int Height, class Weights, class Source>
+__attribute__((noinline)) void multiply_tile_of(const Source& source, TileInputs<Dot> inputs, TileSums<Dot> out) {
+  multiply_tile_inline<Dot, Height, Weights>(source, inputs, out);
+}
+
+// Calls `work` with the height as a compile-time constant.
+template <int MaxHeight = kTileRows, class Work>
+OCTAVO_INLINE void with_height(int height, const Work& work) {
   if constexpr (MaxHeight > 1) {
-    if (height < MaxHeight) return multiply_tile<Dot, Weights, MaxHeight - 1>(height, source, inputs, out);
+    if (height < MaxHeight) return with_height<MaxHeight - 1>(height, work);
   }
-  multiply_tile_of<Dot, MaxHeight, Weights>(source, inputs, out);
+  work(std::integral_constant<int, MaxHeight>{});
+}
+
+template <class Dot, class Weights, class Source>
+OCTAVO_INLINE void multiply_tile(int height, const Source& source, TileInputs<Dot> inputs, TileSums<Dot> out) {
+  with_height(height, [&](auto rows) __attribute__((always_inline)) {
+    multiply_tile_of<Dot, rows, Weights>(source, inputs, out);
+  });
 }
 
 // Cuts rows into tiles of nearly equal height: a short last tile would leave the multipliers idle.

@@ -53,8 +53,8 @@ def logits(executor, rows, start=0):
 def test_no_tuning_changes_a_bit(isa, tmp_path, quantization):
     executor = load_dummy(tmp_path, SMALL, quantization=quantization, threads=3)
     expected = logits(executor, 30)
-    for streams, tile_rows, rows in product((1, 2, 4), (3, 8, 12), (1, 4, 10, 30)):
-        executor._loaded.runtime.set_tuning(streams, 512 * rows, streams, tile_rows)
+    for streams, tile_rows, streamed_rows, rows in product((1, 2, 4), (3, 8, 12), (2, 12), (1, 4, 10, 30)):
+        executor._loaded.runtime.set_tuning(streams, 512 * rows, streams, tile_rows, streamed_rows)
         np.testing.assert_array_equal(logits(executor, rows), expected[:rows])
 
 

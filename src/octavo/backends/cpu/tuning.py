@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 _SAMPLE_BYTES = 256 << 20  # of the model's own weights: too many for the processor's caches
 _PIECES = 16  # of the sample, timed apart. Each takes about a millisecond, so a stall spoils few of the times
-_SECONDS = 0.25  # for each of the three searches
+_SECONDS = 0.2  # for each of the three or four searches
 _MIN_GAIN = 1.02  # over the default, which noise should not unseat
 _MIN_CPU_SHARE = 0.8  # of its threads' time. With less, other processes have disturbed the measurement
 _BATCH_ROWS = 20
@@ -32,6 +32,7 @@ class Tuning(NamedTuple):
     ahead: int = 2048
     block_streams: int = 4
     tile_rows: int = 12
+    streamed_rows: int = 12
 
 
 def tune(runtime: _native.Runtime, arena: WeightArena, isa: str, threads: int) -> None:
@@ -42,13 +43,15 @@ def tune(runtime: _native.Runtime, arena: WeightArena, isa: str, threads: int) -
     if not (pieces := _sample(runtime, arena)):
         return
     began, cpu_began = time.perf_counter(), time.process_time()
-    one_row, batch = ([partial(_time, runtime, piece, rows) for piece in pieces] for rows in (1, _BATCH_ROWS))
+    few = runtime.lanes // 2  # rows, which fill most of a tile
+    one_row, few_rows, batch = ([partial(_time, runtime, p, rows) for p in pieces] for rows in (1, few, _BATCH_ROWS))
     best = _fastest(one_row, [Tuning(streams) for streams in (4, 2, 1)])
     # A distance of 0 leaves prefetching to the processor.
     best = _fastest(one_row, [best._replace(ahead=ahead) for ahead in (best.ahead, 4096, 8192, 0)])
     if runtime.lanes > 8:  # narrower kernels have one tile shape, and no time to prefetch several streams
         tiles = [best._replace(block_streams=streams, tile_rows=rows) for streams, rows in product((4, 1), (12, 8))]
         best = _fastest(batch, tiles)
+    best = _fastest(few_rows, [best, best._replace(streamed_rows=few // 2)])
     runtime.set_tuning(*best)
     if time.process_time() - cpu_began < _MIN_CPU_SHARE * threads * (time.perf_counter() - began):
         logger.info("The machine is busy, so the next start will tune the kernels again. For now: %s", best)
