@@ -19,8 +19,10 @@ int kernel_block_of(const ForwardBatch& batch, int group, int span, int position
 
 }  // namespace
 
-void AttentionPlan::make(const ForwardBatch& batch, const AttentionLayer& shape, const Runtime& runtime) {
+void AttentionPlan::make(const ForwardBatch& batch, Runtime& runtime) {
+  const AttentionLayer& shape = layers_[0];
   order_queries(batch, shape);
+  prefault_new_blocks(runtime);
   const int count = int(queries_.size()), group = std::max(shape.heads / shape.kv_heads, 1);
   const int even_share = count * shape.kv_heads / (kJobsPerThread * runtime.threads());
   const int most = std::clamp(even_share, ceil_div(kMinGroupRows, group), ceil_div(kMaxGroupRows, group));
@@ -53,6 +55,22 @@ void AttentionPlan::order_queries(const ForwardBatch& batch, const AttentionLaye
       spans_.push_back(span);
     }
   }
+}
+
+// The first write to a huge page can take milliseconds. Within a layer, all other threads would wait for it.
+void AttentionPlan::prefault_new_blocks(Runtime& runtime) {
+  std::vector<int> blocks;
+  for (const Query& query : queries_) {
+    if (query.kv_block > highest_block_ && (blocks.empty() || query.kv_block != blocks.back()))
+      blocks.push_back(query.kv_block);
+  }
+  if (blocks.empty()) return;
+  highest_block_ = std::ranges::max(blocks);
+  runtime.for_each(int(layers_.size()), 0, [&](int index, float*) {
+    const AttentionLayer& layer = layers_[index];
+    const size_t bytes = layer.kv_heads * runtime.kernels.kv_block_bytes(layer.format, layer.head_size, layer.latent);
+    for (const int block : blocks) prefault(layer.kv_cache + block * bytes, bytes);
+  });
 }
 
 void AttentionPlan::add_query_group(const ForwardBatch& batch, const AttentionLayer& shape, int first_query,

@@ -15,7 +15,8 @@ namespace octavo {
 
 class AttentionPlan {
  public:
-  void make(const ForwardBatch& batch, const AttentionLayer& shape, const Runtime& runtime);
+  void add_layer(const AttentionLayer& layer) { layers_.push_back(layer); }
+  void make(const ForwardBatch& batch, Runtime& runtime);
   void run(const AttentionLayer& layer, Rows qkv, Rows cos_sin, Rows out, Runtime& runtime);
 
  private:
@@ -32,10 +33,13 @@ class AttentionPlan {
   static constexpr size_t kUnsplit = ~size_t{0};
 
   void order_queries(const ForwardBatch& batch, const AttentionLayer& shape);
+  void prefault_new_blocks(Runtime& runtime);
   void add_query_group(const ForwardBatch& batch, const AttentionLayer& shape, int first_query, int end_query);
   void make_jobs(const AttentionLayer& shape, const Runtime& runtime);
   AttentionTask task_of(int job, int segment) const;
 
+  std::vector<AttentionLayer> layers_;
+  int highest_block_ = -1;  // that has been written
   std::vector<Query> queries_;
   std::vector<int> spans_;  // of each query
   std::vector<Visit> visits_;

@@ -107,6 +107,13 @@ void prefer_node([[maybe_unused]] const void* begin, [[maybe_unused]] size_t byt
 #endif
 }
 
+void prefault([[maybe_unused]] const void* begin, [[maybe_unused]] size_t bytes) {
+#ifdef MADV_POPULATE_WRITE
+  const uintptr_t offset = reinterpret_cast<uintptr_t>(begin) % getpagesize();
+  madvise(const_cast<char*>(static_cast<const char*>(begin)) - offset, offset + bytes, MADV_POPULATE_WRITE);
+#endif
+}
+
 Memory::Memory(size_t bytes) : size_(bytes) {
   mapping_ = mmap(nullptr, size_ + kHugePage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON | MAP_NORESERVE, -1, 0);
   if (mapping_ == MAP_FAILED) throw std::bad_alloc();

@@ -31,10 +31,12 @@ class Memory {
   size_t size_;
 };
 
-// Both are only hints, which are ignored outside Linux and where the system refuses them.
+// These three are only hints, which are ignored outside Linux and where the system refuses them.
 void pin(std::thread& thread, const std::vector<int>& cpus);
 // Pages that are first touched later come from this NUMA node. Both ends are rounded to huge pages of a `Memory`.
 void prefer_node(const void* begin, size_t bytes, int node);
+// Takes the page faults of a first write now, and changes no byte.
+void prefault(const void* begin, size_t bytes);
 
 // One iteration of a spin wait.
 inline void relax() {

@@ -243,10 +243,11 @@ void Program::attention(Buffer out, Buffer qkv, Buffer cos_sin, AttentionLayer l
   const std::array key{layer.cache_group, layer.window,    layer.heads,
                        layer.kv_heads,    layer.head_size, int(layer.causal),
                        layer.first_key,   layer.end_key,   int(layer.bidirectional_media)};
-  AttentionPlan& plan = attention_.try_emplace(key, layer, AttentionPlan{}).first->second.second;
   use(out, layer.heads * layer.value_size());
   use(qkv, (layer.heads + (layer.shares_kv ? 0 : layer.latent ? 1 : 2) * layer.kv_heads) * layer.head_size);
   use(cos_sin, 2 * layer.rotary_pairs + 1);
+  AttentionPlan& plan = attention_[key];
+  plan.add_layer(layer);
   ops_.push_back([=, this, plan = &plan] { plan->run(layer, qkv.rows, cos_sin.rows, out.rows, runtime_); });
 }
 
@@ -376,8 +377,8 @@ void Program::begin() {
       slots_.push_back(batch.adapters.empty() ? -1 : batch.adapters[span]);
     }
   }
-  for (auto& [kind, attention] : attention_) {
-    if (rows_) attention.second.make(batch, attention.first, runtime_);
+  for (auto& [kind, plan] : attention_) {
+    if (rows_) plan.make(batch, runtime_);
   }
 }
 

@@ -83,8 +83,8 @@ class Program {
   size_t max_rows_ = INT32_MAX, max_logit_rows_ = INT32_MAX;
   size_t* limit_ = &max_rows_;  // that the op being recorded is under
   int vocabulary_ = INT32_MAX, context_ = 1 << 30, feature_width_ = 0;
-  // By cache group, window and shape: one such layer, and the plan for all.
-  std::map<std::array<int, 9>, std::pair<AttentionLayer, AttentionPlan>> attention_;
+  // By cache group, window and shape.
+  std::map<std::array<int, 9>, AttentionPlan> attention_;
   std::vector<std::vector<int>> linear_shapes_;
   std::vector<std::vector<LoraWeights>> adapters_;  // [slot][linear op]
 

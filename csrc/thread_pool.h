@@ -1,6 +1,6 @@
 // The thread pool. A loop's tasks are dealt out in consecutive runs, so that each thread streams through its own part
 // of memory; a thread that runs out takes tasks from the back of another's run. Nothing waits for a thread as such,
-// only for tasks already begun, so a thread that is asleep or descheduled costs its share of the speed and no more.
+// only for tasks already taken, so a thread that is asleep or descheduled costs its share of the speed and no more.
 #pragma once
 
 #include <atomic>

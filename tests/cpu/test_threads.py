@@ -113,6 +113,18 @@ def test_a_step_of_one_row_has_work_for_64_threads(tmp_path, config, barriers, s
     assert len(loops) <= barriers and sum(count < 64 for count in loops) <= small_loops
 
 
+def test_the_threads_share_the_first_touch_of_new_kv_blocks(tmp_path):
+    executor = load_dummy(tmp_path, SMALL | {"num_hidden_layers": 7}, threads=2)
+    runtime = executor._loaded.runtime
+
+    def loops_over_layers(start):
+        runtime.task_counts = []
+        logits(executor, 1, start)
+        return runtime.task_counts.count(7)
+
+    assert [loops_over_layers(start) for start in (0, 1, 1000, 0)] == [1, 0, 1, 0]
+
+
 def test_threads_go_to_the_numa_nodes_in_order(tmp_path, monkeypatch):
     monkeypatch.setattr(platform, "_TOPOLOGY", machine(tmp_path, nodes=2, cores=4))
     monkeypatch.setattr(platform, "allowed_cpus", lambda: set(range(16)))
