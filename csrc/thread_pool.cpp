@@ -1,6 +1,5 @@
 #include "thread_pool.h"
 
-#include <algorithm>
 #include <chrono>
 
 #include "platform.h"
@@ -12,23 +11,18 @@ namespace {
 constexpr auto kSpin = std::chrono::microseconds(20);
 // Long enough to stay awake through the Python between two steps; short enough that an idle server sleeps.
 constexpr auto kYield = std::chrono::microseconds(300);
-// A thread takes a quarter of what is left of a run, since each taking waits for all its earlier stores.
-constexpr int kTakenFraction = 4;
 
 }  // namespace
 
-ThreadPool::Tasks ThreadPool::Run::take(bool from_front) {
-  Tasks seen = left.load(std::memory_order_relaxed);
-  while (seen.first < seen.end) {
-    const int count = std::max((seen.end - seen.first) / kTakenFraction, 1);
-    const int cut = from_front ? seen.first + count : seen.end - count;
-    const Tasks front{seen.first, cut}, back{cut, seen.end};
-    if (left.compare_exchange_weak(seen, from_front ? back : front, std::memory_order_acquire,
-                                   std::memory_order_relaxed)) {
-      return from_front ? front : back;
+int ThreadPool::Run::take(bool from_front) {
+  uint64_t seen = bounds.load(std::memory_order_relaxed);
+  while (uint32_t(seen) < seen >> 32) {
+    const uint64_t rest = from_front ? seen + 1 : seen - (uint64_t{1} << 32);
+    if (bounds.compare_exchange_weak(seen, rest, std::memory_order_acquire, std::memory_order_relaxed)) {
+      return int(from_front ? uint32_t(seen) : rest >> 32);
     }
   }
-  return {};
+  return -1;
 }
 
 template <class Ready>
@@ -79,9 +73,9 @@ void ThreadPool::run(int count, const void* work, Call call) {
   work_ = work;
   call_ = call;
   unfinished_.store(count, std::memory_order_relaxed);
-  const auto border = [&](int thread) { return int((int64_t(count) * thread + threads() - 1) / threads()); };
+  const auto border = [&](int thread) { return (uint64_t(count) * thread + threads() - 1) / threads(); };
   for (int thread = 0; thread < threads(); ++thread) {
-    runs_[thread].left.store({border(thread), border(thread + 1)}, std::memory_order_release);
+    runs_[thread].bounds.store(border(thread + 1) << 32 | border(thread), std::memory_order_release);
   }
   ++loops_;
   started_.notify();
@@ -95,9 +89,7 @@ void ThreadPool::take_tasks(int thread) {
   int done = 0;
   for (int offset = 0; offset < threads(); ++offset) {
     Run& run = runs_[(thread + offset) % threads()];
-    for (Tasks tasks; (tasks = run.take(offset == 0)).end; done += tasks.end - tasks.first) {
-      for (int task = tasks.first; task < tasks.end; ++task) call_(work_, task, thread);
-    }
+    for (int task; (task = run.take(offset == 0)) >= 0; ++done) call_(work_, task, thread);
   }
   if (done && (unfinished_ -= done) == 0) finished_.notify();
 }

@@ -1,6 +1,6 @@
 // The thread pool. A loop's tasks are dealt out in consecutive runs, so that each thread streams through its own part
 // of memory; a thread that runs out takes tasks from the back of another's run. Nothing waits for a thread as such,
-// only for tasks already taken, so a thread that is asleep or descheduled costs its share of the speed and no more.
+// only for tasks already begun, so a thread that is asleep or descheduled costs its share of the speed and no more.
 #pragma once
 
 #include <atomic>
@@ -30,13 +30,10 @@ class ThreadPool {
  private:
   using Call = void (*)(const void* work, int task, int thread);
 
-  struct alignas(8) Tasks {
-    int first, end;
-  };
-
+  // Tasks not yet begun: the first in the low half, the end in the high half.
   struct alignas(128) Run {
-    std::atomic<Tasks> left;      // that no thread has taken
-    Tasks take(bool from_front);  // both are 0 if none is left
+    std::atomic<uint64_t> bounds{0};
+    int take(bool from_front);
   };
 
   // A place to sleep that costs the waker one load while nobody does.
