@@ -3,7 +3,7 @@
 import json
 import os
 from functools import partial
-from itertools import product
+from itertools import permutations, product
 from types import SimpleNamespace
 
 import numpy as np
@@ -93,6 +93,19 @@ def test_the_tuner_finds_the_fastest_choice_on_a_noisy_machine(monkeypatch, cost
     monkeypatch.setattr(tuning, "time", SimpleNamespace(perf_counter=lambda: clock.now))
     pieces = [partial(piece, seconds) for seconds in rng.uniform(0.0003, 0.0007, 16)]
     assert tuning._fastest(pieces, range(3)) == expected
+
+
+@pytest.mark.parametrize("megabytes", [(16, 24, 112, 56, 16, 120), (64, 16, 64, 448), (448,)])
+def test_the_tuner_is_right_with_few_and_unequal_pieces(monkeypatch, megabytes):
+    clock = SimpleNamespace(now=0)
+
+    def piece(size, cost):
+        clock.now += size * cost / 20_000
+        return size * cost / 20_000
+
+    monkeypatch.setattr(tuning, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    for costs in permutations((0.8, 0.9, 1, 1.3)):
+        assert tuning._fastest([partial(piece, size) for size in megabytes], costs) == 0.8
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from itertools import cycle, product
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from octavo.backends.cpu import _native
 from octavo.backends.cpu.lowering import new_buffer
@@ -18,11 +19,11 @@ from octavo.core import measurements
 logger = logging.getLogger(__name__)
 
 _SAMPLE_BYTES = 256 << 20  # of the model's own weights: too many for the processor's caches
-_PIECES = 16  # of the sample, timed apart. Each takes about a millisecond, so a stall spoils few of the times
+_PIECE_BYTES = 12 << 20  # the sample is timed in pieces of at least this size, so that a stall spoils few of the times
 _SECONDS = 0.2  # for each of the three or four searches
 _MIN_GAIN = 1.02  # over the default, which noise should not unseat
 _MIN_CPU_SHARE = 0.8  # of its threads' time. With less, other processes have disturbed the measurement
-_BATCH_ROWS = 20
+_FEW_ROWS, _BATCH_ROWS = 5, 20  # the former fit one tile on every instruction set, and are too few for AMX
 
 
 class Tuning(NamedTuple):
@@ -43,15 +44,16 @@ def tune(runtime: _native.Runtime, arena: WeightArena, isa: str, threads: int) -
     if not (pieces := _sample(runtime, arena)):
         return
     began, cpu_began = time.perf_counter(), time.process_time()
-    few = runtime.lanes // 2  # rows, which fill most of a tile
-    one_row, few_rows, batch = ([partial(_time, runtime, p, rows) for p in pieces] for rows in (1, few, _BATCH_ROWS))
+    one_row, few_rows, batch = (
+        [partial(_time, runtime, piece, rows) for piece in pieces] for rows in (1, _FEW_ROWS, _BATCH_ROWS)
+    )
     best = _fastest(one_row, [Tuning(streams) for streams in (4, 2, 1)])
     # A distance of 0 leaves prefetching to the processor.
     best = _fastest(one_row, [best._replace(ahead=ahead) for ahead in (best.ahead, 4096, 8192, 0)])
     if runtime.lanes > 8:  # narrower kernels have one tile shape, and no time to prefetch several streams
         tiles = [best._replace(block_streams=streams, tile_rows=rows) for streams, rows in product((4, 1), (12, 8))]
         best = _fastest(batch, tiles)
-    best = _fastest(few_rows, [best, best._replace(streamed_rows=few // 2)])
+    best = _fastest(few_rows, [best, best._replace(streamed_rows=2)])
     runtime.set_tuning(*best)
     if time.process_time() - cpu_began < _MIN_CPU_SHARE * threads * (time.perf_counter() - began):
         logger.info("The machine is busy, so the next start will tune the kernels again. For now: %s", best)
@@ -61,21 +63,22 @@ def tune(runtime: _native.Runtime, arena: WeightArena, isa: str, threads: int) -
 
 
 def _sample(runtime: _native.Runtime, arena: WeightArena) -> list[_native.Program]:
-    """The first matmuls, each on inputs of ones, in pieces of about equal size."""
+    """The first matmuls, each on inputs of ones, in pieces."""
     if arena.memory.nbytes < _SAMPLE_BYTES:
         return []
     out, x = (
         new_buffer(_BATCH_ROWS, max(p.weight.shape[axis] for op in arena.matmuls for p in op.parts)) for axis in (0, 1)
     )
     x[:] = 1
-    pieces, size = list[_native.Program](), 0
+    pieces, size, piece_end = list[_native.Program](), 0, 0
     for op, packed in arena.matmuls.items():
         for part, matrix in zip(op.parts, packed.matrices, strict=True):
             if size >= _SAMPLE_BYTES:
                 return pieces
             if part.up and part.biases:  # only experts have both
                 continue
-            if size * _PIECES >= len(pieces) * _SAMPLE_BYTES:
+            if size >= piece_end:
+                piece_end = size + _PIECE_BYTES
                 pieces.append(_native.Program(runtime, _native.KERNEL_BLOCK_SIZE * _BATCH_ROWS, 1))
             activation = _native.Activation.silu if part.up else _native.Activation.none
             pieces[-1].linear(out, x, packed.multipliers, None, [matrix], None, activation)
@@ -99,8 +102,20 @@ def _fastest(pieces: Sequence[Callable[[Tuning], float]], choices: Sequence[Tuni
         order = random.permutation(len(pieces) * len(choices)) % len(choices)
         times += [piece(choices[turn]) for piece, turn in zip(cycle(pieces), order)]
         turns += order.tolist()
-    # The machine's speed drifts, so each time is divided by the one before it, and then by what is usual for its piece.
-    ratios = (times / np.roll(times, 1)).reshape(-1, len(pieces))
-    ratios = (ratios / np.median(ratios, axis=0)).ravel()
-    costs = np.array([np.median(ratios[np.equal(turns, turn)]) for turn in range(len(choices))])
-    return choices[int(costs.argmin())] if costs.min() * _MIN_GAIN < costs[0] else choices[0]
+    costs = _relative_costs(times, np.eye(len(choices))[turns], len(pieces))
+    return choices[int(costs.argmin())] if costs.min() * _MIN_GAIN < 1 else choices[0]
+
+
+def _relative_costs(times: Sequence[float], chosen: NDArray[np.float64], pieces: int) -> NDArray[np.float64]:
+    """Each choice's time over the first one's. `chosen` has a one-hot row for each time.
+
+    The machine's speed drifts, so the fit is to the ratio of each time to the one before it.
+    """
+    ratios = np.diff(np.log(times))
+    terms = np.hstack([np.diff(chosen, axis=0), np.eye(pieces)[np.arange(len(ratios)) % pieces]])
+    weights = np.ones(len(ratios))
+    for _ in range(10):  # reweighting turns least squares into least absolute deviations, which stalls do not move
+        fit = np.linalg.lstsq(terms * weights[:, None], ratios * weights, rcond=None)[0]
+        weights = np.maximum(abs(ratios - terms @ fit), 0.01) ** -0.5
+    costs: NDArray[np.float64] = np.exp(fit[: chosen.shape[1]] - fit[0])
+    return costs
