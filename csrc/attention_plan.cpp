@@ -19,6 +19,10 @@ int kernel_block_of(const ForwardBatch& batch, int group, int span, int position
 
 }  // namespace
 
+void AttentionPlan::add_layer(const AttentionLayer& layer) {
+  if (!std::ranges::count(layers_, layer.kv_cache, &AttentionLayer::kv_cache)) layers_.push_back(layer);
+}
+
 void AttentionPlan::make(const ForwardBatch& batch, Runtime& runtime) {
   const AttentionLayer& shape = layers_[0];
   order_queries(batch, shape);

@@ -15,7 +15,7 @@ namespace octavo {
 
 class AttentionPlan {
  public:
-  void add_layer(const AttentionLayer& layer) { layers_.push_back(layer); }
+  void add_layer(const AttentionLayer& layer);
   void make(const ForwardBatch& batch, Runtime& runtime);
   void run(const AttentionLayer& layer, Rows qkv, Rows cos_sin, Rows out, Runtime& runtime);
 
@@ -38,8 +38,8 @@ class AttentionPlan {
   void make_jobs(const AttentionLayer& shape, const Runtime& runtime);
   AttentionTask task_of(int job, int segment) const;
 
-  std::vector<AttentionLayer> layers_;
-  int highest_block_ = -1;  // that has been written
+  std::vector<AttentionLayer> layers_;  // one for each tensor of the KV cache
+  int highest_block_ = -1;              // that has been written
   std::vector<Query> queries_;
   std::vector<int> spans_;  // of each query
   std::vector<Visit> visits_;

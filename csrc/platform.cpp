@@ -108,9 +108,10 @@ void prefer_node([[maybe_unused]] const void* begin, [[maybe_unused]] size_t byt
 }
 
 void prefault([[maybe_unused]] const void* begin, [[maybe_unused]] size_t bytes) {
-#ifdef MADV_POPULATE_WRITE
+#ifdef __linux__
+  constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE of Linux 5.14, which older C libraries do not name
   const uintptr_t offset = reinterpret_cast<uintptr_t>(begin) % getpagesize();
-  madvise(const_cast<char*>(static_cast<const char*>(begin)) - offset, offset + bytes, MADV_POPULATE_WRITE);
+  madvise(const_cast<char*>(static_cast<const char*>(begin)) - offset, offset + bytes, kPopulateWrite);
 #endif
 }
 
