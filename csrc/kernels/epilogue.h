@@ -1,4 +1,4 @@
-// A matmul's epilogue: from a tile's sums to its outputs.
+// A matmul's epilogue: from the sums of a few tiles to their outputs.
 #pragma once
 
 #include "kernels/activation.h"
@@ -7,7 +7,9 @@
 
 namespace octavo::OCTAVO_ISA {
 
-// Scales a tile's sums and writes them out, with the bias, and then the gate, or the activation, cap and residual.
+constexpr int kEpilogueTiles = 4;  // the most in one call
+
+// Scales the sums and writes them out, with the bias, and then the gate, or the activation, cap and residual.
 template <class Sum>
 void epilogue(const Matrix& matrix, const Inputs& inputs, int panel, int first_row, int height, const Sum* sums,
               const Results& results) {
@@ -17,7 +19,7 @@ void epilogue(const Matrix& matrix, const Inputs& inputs, int panel, int first_r
   const F32 left_scales = load(scales), right_scales = load(scales + sizeof(F32));
   const int column = panel * panel_outputs(matrix), count = matrix.outputs - column;
   const Activation activation = matrix.activation;
-  F32 y[kTileRows][2];
+  F32 y[kEpilogueTiles * kTileRows][2];
   for (int i = 0; i < height; ++i, sums += 2) {
     Sum left = sums[0], right = sums[1];
     if constexpr (std::is_same_v<Sum, I32> && Int8Dot::bias != 0) {

@@ -79,6 +79,7 @@ void multiply_blocks(const Matrix& matrix, const Inputs& inputs, const MatmulTas
     const int pace = ceil_div(lines, tiles * count);
     Run<Ahead> run{weights, {end, size_t(part_lines) * 64, 0, pace, unsigned(__builtin_ctz(parts))}};
 
+    int written = task.first_row;
     for (int row = task.first_row; row < task.end_row; row += tile_rows, run.prefetcher.line += pace * count) {
       const int height = std::min(tile_rows, task.end_row - row);
       const TileSums<Dot> sums{all_sums + 2 * (row - task.first_row), first > 0};
@@ -87,7 +88,12 @@ void multiply_blocks(const Matrix& matrix, const Inputs& inputs, const MatmulTas
       if (int(run.prefetcher.line) >= lines) run.prefetcher.lines_per_chunk = 0;
       multiply_tile<Dot, PlainChunks<Dot, Ahead>>(height, run, tile_inputs<Dot>(inputs, row, height, first, count),
                                                   sums);
-      if (last) epilogue(matrix, inputs, task.panel, row, height, sums.first, results);
+      // One tile has too few rows to hide the epilogue's latency.
+      const int pending = row + height - written;
+      if (last && (row + height == task.end_row || pending == kEpilogueTiles * tile_rows)) {
+        epilogue(matrix, inputs, task.panel, written, pending, all_sums + 2 * (written - task.first_row), results);
+        written += pending;
+      }
     }
   }
 }
