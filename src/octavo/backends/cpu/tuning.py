@@ -53,7 +53,7 @@ def tune(runtime: _native.Runtime, arena: WeightArena, isa: str, threads: int) -
     if runtime.lanes > 8:  # narrower kernels have one tile shape, and no time to prefetch several streams
         tiles = [best._replace(block_streams=streams, tile_rows=rows) for streams, rows in product((4, 1), (12, 8))]
         best = _fastest(batch, tiles)
-    best = _fastest(few_rows, [best, best._replace(streamed_rows=2)])
+    best = _fastest(few_rows, [best, best._replace(streamed_rows=4)])
     runtime.set_tuning(*best)
     if time.process_time() - cpu_began < _MIN_CPU_SHARE * threads * (time.perf_counter() - began):
         logger.info("The machine is busy, so the next start will tune the kernels again. For now: %s", best)
