@@ -265,6 +265,11 @@ void bind_runtime(nb::module_& m) {
            [](Runtime& self, int streams, int ahead, int block_streams, int tile_rows, int streamed_rows) {
              self.set_tuning({streams, ahead, block_streams, tile_rows, streamed_rows});
            })
+      .def_prop_ro("tuning",
+                   [](const Runtime& self) {
+                     const auto [streams, ahead, block_streams, tile_rows, streamed_rows] = self.tuning();
+                     return nb::make_tuple(streams, ahead, block_streams, tile_rows, streamed_rows);
+                   })
       .def_rw("task_counts", &Runtime::task_counts)
       .def_prop_ro("lanes", [](const Runtime& self) { return self.kernels.lanes; })
       .def("matrix_bytes", matrix_bytes, "format"_a, "outputs"_a, "inputs"_a, "gated"_a, "group"_a = 0)

@@ -76,6 +76,12 @@ def test_startup(tiny_llama):
     assert [row["Start"] for row in rows] == ["First", "Later (median)"]
 
 
+def test_tuning(tiny_llama):
+    chosen, *others = table("tuning", "--model", tiny_llama, "--rounds", 1, "--rows", 1, 20)
+    assert chosen["batch of 20"].endswith(" ms")
+    assert len(others) == 11 and all(float(row["batch of 1"]) > 0 for row in others)
+
+
 def test_overhead():
     rows = table("overhead", "--steps", 3)
     assert (rows[-1]["running"], rows[-1]["waiting"]) == ("1000", "10000")

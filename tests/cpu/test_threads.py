@@ -73,6 +73,8 @@ def test_the_tuning_is_measured_once_and_again_if_its_file_is_damaged(tmp_path, 
     monkeypatch.setattr(tuning, "_MIN_CPU_SHARE", 0)
     assert measures() and not measures()
     [path] = (cache.parent / "tuning").iterdir()
+    path.write_text('{"streams": 2, "ahead": 64, "block_streams": 1, "tile_rows": 8, "streamed_rows": 3}')
+    assert load_dummy(tmp_path, SMALL, threads=2)._loaded.runtime.tuning == (2, 64, 1, 8, 3)
     for damaged in ("", "[]", '{"streams": 99}', '{"streams": "4"}'):
         path.write_text(damaged)
         assert measures()
