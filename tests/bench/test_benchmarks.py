@@ -79,7 +79,7 @@ def test_startup(tiny_llama):
 def test_tuning(tiny_llama):
     chosen, *others = table("tuning", "--model", tiny_llama, "--rounds", 1, "--rows", 1, 20)
     assert chosen["batch of 20"].endswith(" ms")
-    assert len(others) == 11 and all(float(row["batch of 1"]) > 0 for row in others)
+    assert len(others) == 12 and all(float(row["batch of 1"]) > 0 for row in others)
 
 
 def test_overhead():
