@@ -257,7 +257,7 @@ def test_a_broken_head_stops_the_start_only_if_it_was_asked_for(heads, tmp_path,
 def test_the_default_head_gives_way_when_memory_is_short(max_model_len, heads, monkeypatch):
     plain = settings_for(heads("glm4.5").folder, max_model_len=max_model_len, num_gpu_blocks_override=None)
     plain = replace(plain, max_num_batched_tokens=16, gpu_memory_utilization=1.0, speculation=False)
-    settings, needs = replace(plain, speculation=True), estimate_memory(open_checkpoint(plain), plain, "cpu")
+    settings, needs = replace(plain, speculation=True), estimate_memory(open_checkpoint(plain), plain)
     least = needs.weights + needs.workspace + needs.block_bytes * (2048 // plain.block_size + 1)
     for size, has_head in ((least, False), (3 * least, True)):
         monkeypatch.setattr("octavo.core.platform.usable_memory", lambda size=size: memory.RUNTIME_BYTES + size)

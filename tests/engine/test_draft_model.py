@@ -1,12 +1,16 @@
 """Draft models: on the fake executor for what is drafted when, and on the CPU backend for the real path."""
 
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
 
 from octavo import LLM, SamplingParams
+from octavo.config.settings import EngineSettings
 from octavo.core.errors import StartupError
 from octavo.core.request import SamplingConfig
+from octavo.distributed.loading import open_executor
+from octavo.loader import open_checkpoint
 from tests.engine.fake import cpu_seconds, expected, outcome, request, start
 from tests.support import tiny
 
@@ -75,8 +79,9 @@ def test_a_drafter_that_is_always_wrong_is_soon_left_alone():
     assert fake.now - began < 1.1 * 600 * cpu_seconds(1, 1, 300)
 
 
+@pytest.mark.parametrize("precision, acceptance", [({"quantization": "int8"}, 0.9), ({}, 0.2)])
 @pytest.mark.parametrize("name", ["llama", "qwen3.5", "gemma4-moe"])
-def test_a_model_drafts_for_itself_with_the_same_output(name, tmp_path, monkeypatch):
+def test_a_model_drafts_for_itself_with_the_same_output(name, precision, acceptance, tmp_path, monkeypatch):
     family, config = tiny.RECENT_MODELS.get(name, (name, {}))
     folder = str(tiny.write_model(tmp_path, family, **config))
     # Decisions must not depend on this machine's timing, by which a drafter as large as its target never pays.
@@ -90,9 +95,10 @@ def test_a_model_drafts_for_itself_with_the_same_output(name, tmp_path, monkeypa
         outputs = [output.outputs[0].token_ids for output in llm.generate(prompts, params)]
         return outputs, {metric.name: getattr(metric, "value", None) for metric in llm.get_metrics()}
 
-    drafted, metrics = generate(speculative_config={"model": folder, "num_speculative_tokens": 4})
+    drafted, metrics = generate(speculative_config={"model": folder, "num_speculative_tokens": 4, **precision})
     assert drafted == generate(speculation=False)[0]
-    assert metrics["vllm:spec_decode_num_accepted_tokens"] > 0.9 * metrics["vllm:spec_decode_num_draft_tokens"] > 60
+    count = metrics["vllm:spec_decode_num_draft_tokens"]
+    assert count > 66 and metrics["vllm:spec_decode_num_accepted_tokens"] > acceptance * count
 
 
 class FreeSteps:
@@ -104,6 +110,27 @@ class FreeSteps:
 
     def observe(self, load, seconds):
         pass
+
+
+@pytest.mark.parametrize(
+    "target, dtype, asked, used",
+    [
+        ({}, "auto", {}, "int4"),
+        ({}, "auto", {"quantization": "int8"}, "int8"),
+        ({}, "bfloat16", {}, "bfloat16"),
+        ({"intermediate_size": 16384}, "auto", {}, "int8"),
+        ({"family": "mixtral", "num_local_experts": 64, "num_experts_per_tok": 2}, "auto", {}, "int4"),
+    ],
+)
+def test_a_draft_model_gets_4_bits_unless_it_is_tiny_beside_its_target(
+    target, dtype, asked, used, tiny_llama, tmp_path
+):
+    config = {"model": str(tiny_llama), **asked}
+    folder = str(tiny.write_model(tmp_path, **target))
+    settings = EngineSettings(model=folder, device="cpu", dtype=dtype, speculative_config=config)
+    with closing(open_executor(open_checkpoint(settings), settings)) as executor:
+        assert executor.drafter.executor.device.precision.startswith(f"{used} weights")
+        assert not executor.device.precision.startswith("int4")
 
 
 def test_a_drafter_with_another_vocabulary_is_refused(tiny_llama, tmp_path):

@@ -3,7 +3,6 @@
 It runs the backends' own sizing code on the model's config, so it downloads no weights.
 """
 
-import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -92,19 +91,6 @@ class ModelSpec:
     weights: WeightSource  # used only for its dtypes and quantization formats
     head: DraftModel | None = None  # for MTP
 
-    @property
-    def parameters(self) -> int:
-        return sum(math.prod(weight.shape) for weight in self.program.weights)
-
-    @property
-    def active_parameters(self) -> int:
-        """Without the experts that a token does not use."""
-        unused = 0
-        for op in (op for op in self.program.ops if isinstance(op, MoE)):
-            kinds = op.gates, op.ups, op.downs, op.gate_biases, op.up_biases, op.down_biases
-            unused += sum(math.prod(weight.shape) for each in kinds for weight in each[op.routing.top_k :])
-        return self.parameters - unused
-
 
 @dataclass(frozen=True)
 class MemoryPlan:
@@ -147,9 +133,10 @@ def describe_memory(spec: ModelSpec, settings: EngineSettings, hardware: Hardwar
     plan = plan_memory(spec, settings, hardware)
     capacity, requirements = plan.capacity, plan.requirements
     per_token = requirements.block_bytes * len(capacity.windows) / capacity.block_size
-    active = f" ({_format_millions(spec.active_parameters)} active)" if spec.active_parameters < spec.parameters else ""
+    total, used = spec.program.num_parameters, spec.program.num_active_parameters
+    active = f" ({_format_millions(used)} active)" if used < total else ""
     lines = [
-        f"Model       {settings.model}, {_format_millions(spec.parameters)} parameters{active}",
+        f"Model       {settings.model}, {_format_millions(total)} parameters{active}",
         f"Device      {plan.device}, {_format_bytes(plan.memory)}{_accuracy_note(plan, hardware)}",
         f"Precision   {requirements.precision}",
         "",

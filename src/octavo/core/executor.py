@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -60,7 +60,7 @@ def needs_whole_prompts(pooling: PoolingType | None) -> bool:
 class DeviceInfo:
     """What runs the model, for the log, the metrics and /v1/models."""
 
-    kind: str  # "cpu" or "cuda"
+    kind: Literal["cpu", "cuda"]
     name: str  # such as "avx512, 8 threads"
     precision: str  # such as "int8 weights, int8 activations, 16-bit KV"
     batch_invariant: bool

@@ -6,6 +6,7 @@ import re
 from importlib import import_module
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
+from typing import Literal
 
 from octavo.core.errors import StartupError, install_hint
 
@@ -15,7 +16,7 @@ _OLDEST_CAPABILITY = (8, 0)
 _OLDEST_VERSIONS = {"torch": (2, 11), "triton": (3, 6)}  # as in the extra
 
 
-def choose_device(requested: str) -> str:
+def choose_device(requested: Literal["auto", "cpu", "cuda"]) -> Literal["cpu", "cuda"]:
     if requested == "cuda" and (missing := _missing_packages()):
         raise StartupError(f"a GPU needs the cuda extra ({missing}): {install_hint('cuda')}")
     if requested != "auto":

@@ -16,7 +16,7 @@ from octavo.backends.sharding import Communicator, valid_tp_sizes
 from octavo.config.settings import EngineSettings, Quantization
 from octavo.core.errors import DeviceMemoryError, StartupError, install_hint, raise_startup_errors
 from octavo.core.executor import Capacity, Executor
-from octavo.distributed.composite import Measure, Part, load_beside, reserved_memory
+from octavo.distributed.composite import CompositeExecutor, Measure, Part, load_beside, reserved_memory
 from octavo.distributed.devices import choose_device
 from octavo.distributed.placement import apply_cpu_env
 from octavo.distributed.ray_utils import require_ray
@@ -76,9 +76,9 @@ def _open(checkpoint: Checkpoint, settings: EngineSettings) -> Executor:
 
 
 def _estimate_capacity(checkpoint: Checkpoint, settings: EngineSettings) -> Capacity:
-    device = choose_device(settings.device)
-    needs = estimate_memory(checkpoint, settings, device)
-    total, usable, overhead = device_memory(device)
+    settings = replace(settings, device=choose_device(settings.device))
+    needs = estimate_memory(checkpoint, settings)
+    total, usable, overhead = device_memory(settings.device)
     allowed = min(int(total * settings.gpu_memory_utilization), usable) - overhead
     return needs.capacity_within(allowed - needs.weights - needs.workspace, settings, checkpoint.config.context)
 
@@ -88,7 +88,7 @@ def _load(checkpoint: Checkpoint, settings: EngineSettings) -> Executor:
     program, settings = prepare_program(checkpoint, settings)
     if settings.load_format == "dummy":
         logger.warning("The weights are random (--load-format dummy), so the output is nonsense")
-    settings = replace(settings, device=choose_device(settings.device))  # type: ignore[arg-type]
+    settings = replace(settings, device=choose_device(settings.device))
     measure = memory_measure(settings.device)
     reserved = reserved_memory(checkpoint, settings, measure)
     if settings.world_size == 1:
@@ -112,8 +112,9 @@ def _load(checkpoint: Checkpoint, settings: EngineSettings) -> Executor:
     )
     if capacity.states:
         logger.info("Recurrent states: %d, for running requests and the prefix cache", capacity.states)
-    if checkpoint.drafter:
-        logger.info("Drafts come from %s (%s)", checkpoint.drafter.name, checkpoint.drafter.method)
+    if isinstance(executor, CompositeExecutor) and (drafter := executor.drafter):
+        name, method = drafter.model.name, drafter.model.method
+        logger.info("Drafts come from %s (%s), with %s", name, method, drafter.executor.device.precision)
     return executor
 
 
@@ -134,9 +135,9 @@ def memory_measure(device: str) -> Measure:
     return memory_requirements
 
 
-def estimate_memory(checkpoint: Checkpoint, settings: EngineSettings, device: str) -> MemoryRequirements:
-    """For the model with its encoder and drafter."""
-    (program, settings), measure = prepare_program(checkpoint, settings), memory_measure(device)
+def estimate_memory(checkpoint: Checkpoint, settings: EngineSettings) -> MemoryRequirements:
+    """For the model with its encoder and drafter. The settings' device must have been chosen."""
+    (program, settings), measure = prepare_program(checkpoint, settings), memory_measure(settings.device)
     needs = measure(program, checkpoint.weights, settings, checkpoint.config.context)
     reserved = reserved_memory(checkpoint, settings, measure)
     return replace(

@@ -44,11 +44,11 @@ def pull(
     """Download `settings.model`, or update it. `command` is the subcommand that an error about memory suggests."""
 
     def check_memory(folder: Path | None, stored_bytes: int) -> None:
-        device = choose_device(settings.device)
-        allowed = DeviceMemory.of(device).budget(memory_budget, settings.gpu_memory_utilization)
-        if (needed := _memory_needed(settings, folder, stored_bytes, device)) <= allowed:
+        chosen = replace(settings, device=choose_device(settings.device))
+        allowed = DeviceMemory.of(chosen.device).budget(memory_budget, settings.gpu_memory_utilization)
+        if (needed := _memory_needed(chosen, folder, stored_bytes)) <= allowed:
             return
-        at_4_bits = _memory_needed(replace(settings, quantization="int4"), folder, stored_bytes, device)
+        at_4_bits = _memory_needed(replace(chosen, quantization="int4"), folder, stored_bytes)
         problem = f"{settings.model} needs {format_size(needed)} of memory, but {format_size(allowed)} can be used here"
         if at_4_bits <= allowed:
             problem += f": {int4_advice(settings.model, at_4_bits, allowed, command)}"
@@ -75,7 +75,7 @@ def pull(
         pull(drafter, "no", on_progress=on_progress)  # the check above has counted its memory
 
 
-def _memory_needed(settings: EngineSettings, folder: Path | None, stored_bytes: int, device: str) -> int:
+def _memory_needed(settings: EngineSettings, folder: Path | None, stored_bytes: int) -> int:
     """Without a KV cache. Quantized weights take about as much memory as disk."""
     if folder is None:
         return stored_bytes
@@ -83,7 +83,7 @@ def _memory_needed(settings: EngineSettings, folder: Path | None, stored_bytes: 
     checkpoint = open_checkpoint(settings)
     if checkpoint.config.quantization:
         return stored_bytes
-    requirements = estimate_memory(checkpoint, settings, device)
+    requirements = estimate_memory(checkpoint, settings)
     return requirements.weights + requirements.workspace
 
 

@@ -1,7 +1,6 @@
 """Loads a model into an executor and an `InputProcessor`, and checks or describes one without loading its weights."""
 
 import logging
-import math
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -221,7 +220,7 @@ def model_info(
     config = checkpoint.config
     return ModelInfo(
         config.family,
-        sum(math.prod(weight.shape) for weight in build_program(config).weights),
+        build_program(config).num_parameters,
         memory.weights,
         input_processor.context,
         device,

@@ -22,6 +22,7 @@ class DraftModel:
     weights: WeightSource
     context: int
     quantization: Quantization | None = None  # to apply while loading
+    cpu_quantization: Quantization | None = None  # the same on a CPU, if the above is not given
     optional: bool = False  # nobody asked for it, so the model starts without it if it does not fit
     target_layers: tuple[int, ...] = ()  # whose inputs a head reads. With none, it reads the final norm's result
     # A head's later drafts take its own "hidden_states" output, from this column of the features on. The rest are 0.

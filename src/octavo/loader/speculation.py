@@ -36,6 +36,8 @@ logger = logging.getLogger(__name__)
 
 _MAX_VOCAB_PADDING = 512  # models with one tokenizer pad their embeddings to different sizes
 _COMPARED_ROWS = 64
+# On a CPU, int4 makes a draft about 40% cheaper, and 3% fewer are accepted. That pays from this share of the target.
+_MIN_SIZE_FOR_INT4 = 1 / 20
 _MTP_LAYER_KEYS = ("mtp_num_hidden_layers", "num_nextn_predict_layers")
 
 
@@ -103,7 +105,10 @@ def _open_draft_model(target: Checkpoint, settings: EngineSettings, speculation:
         )
     program = build_program(config)
     draft.require(program.shapes | (draft.config.encoder.shapes if draft.config.encoder else {}))
-    return DraftModel("draft_model", draft.name, program, draft.weights, config.context)
+    size = program.num_active_parameters / build_program(target.config).num_active_parameters
+    int4 = size >= _MIN_SIZE_FOR_INT4 and settings.dtype == "auto" and not config.quantization
+    drafter = DraftModel("draft_model", draft.name, program, draft.weights, config.context)
+    return replace(drafter, cpu_quantization="int4" if int4 else None)
 
 
 def _default_drafter(target: Checkpoint, settings: EngineSettings) -> DraftModel | None:

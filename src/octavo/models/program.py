@@ -4,6 +4,7 @@ A `Value` is a matrix with one row for each token in the batch. Weights are only
 and chooses their layout.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from itertools import chain
@@ -523,6 +524,19 @@ class Program:
     @property
     def weights(self) -> tuple[Weight, ...]:
         return tuple(dict.fromkeys(weight for op in self.ops for weight in weights_of(op)))
+
+    @property
+    def num_parameters(self) -> int:
+        return sum(math.prod(weight.shape) for weight in self.weights)
+
+    @property
+    def num_active_parameters(self) -> int:
+        """Without the experts that a token does not use."""
+        unused = 0
+        for op in (op for op in self.ops if isinstance(op, MoE)):
+            kinds = op.gates, op.ups, op.downs, op.gate_biases, op.up_biases, op.down_biases
+            unused += sum(math.prod(weight.shape) for each in kinds for weight in each[op.routing.top_k :])
+        return self.num_parameters - unused
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:

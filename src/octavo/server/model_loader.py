@@ -125,7 +125,7 @@ class ModelLoader:
             assert self._model
             checkpoint = replace(self._checkpoint, check_files=lambda: None)  # the load has checked them
             device = self._model.device.kind
-            requirements = estimate_memory(checkpoint, self.settings, device)
+            requirements = estimate_memory(checkpoint, replace(self.settings, device=device))
             self._info = model_info(checkpoint, self.input_processor, requirements, device, self._modified)
         return self._info
 
@@ -279,7 +279,7 @@ def plan_models(configs: Sequence[ServedModelConfig], budget: int | None, *, dow
         plan.budget -= _TOKENIZER_BYTES * (len(configs) - 1)
     models = []
     for config in configs:
-        settings = replace(config.engine, device=device)  # type: ignore[arg-type]
+        settings = replace(config.engine, device=device)
         report = preflight(settings, download=download, optional=_OPTIONAL_SETTINGS - config.overridden)
         if report.assets:
             with report.attempt():
@@ -305,7 +305,7 @@ class OpenEndedPlan:
 
     def make_loader(self, config: ServedModelConfig) -> ModelLoader:
         """Raises `StartupError` if the model cannot be served. This blocks."""
-        settings = replace(config.engine, device=self._device_name)  # type: ignore[arg-type]
+        settings = replace(config.engine, device=self._device_name)
         report = preflight(settings, optional=_OPTIONAL_SETTINGS)
         raise_startup_errors(report.problems)
         assert report.assets
@@ -328,11 +328,11 @@ def _check_model(
 
 
 def _fit_model(config: ServedModelConfig, settings: EngineSettings, assets: ModelAssets, budget: int) -> _CheckedModel:
-    requirements = estimate_memory(assets.checkpoint, settings, settings.device)
+    requirements = estimate_memory(assets.checkpoint, settings)
     if settings.device == "cuda":
         requirements = replace(requirements, workspace=int(requirements.workspace * _GPU_WORKSPACE_MARGIN))
     if (needed := requirements.weights + requirements.workspace) > budget:
-        small = estimate_memory(assets.checkpoint, replace(settings, quantization="int4"), settings.device)
+        small = estimate_memory(assets.checkpoint, replace(settings, quantization="int4"))
         raise StartupError(
             f"it needs {format_size(needed)} without a KV cache, but the budget is {format_size(budget)}: "
             f"{int4_advice(settings.model, small.weights + small.workspace, budget)}, or raise --memory-budget"

@@ -79,6 +79,7 @@ def _allowed(request: Request, cards: list[dict[str, Any]], name_field: str) -> 
 
 
 def _openai_details(entry: ModelEntry) -> dict[str, Any]:
+    device: str
     if model := entry.loaded:
         device, precision = model.device.kind, model.device.precision
     else:

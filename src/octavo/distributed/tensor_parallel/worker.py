@@ -230,7 +230,7 @@ def run_headless(settings: EngineSettings) -> None:
     """Run the ranks of a host whose --node-rank is above 0. Raises `EngineError` unless host 0 shuts down cleanly."""
     if not settings.node_rank:
         raise StartupError("host 0 serves the requests: only a host with a --node-rank above 0 can be headless")
-    settings = replace(settings, device=choose_device(settings.device))  # type: ignore[arg-type]
+    settings = replace(settings, device=choose_device(settings.device))
     prepare_program(open_checkpoint(settings), settings)  # downloads once for all ranks, and fails before they start
     master = settings.master_addr, settings.master_port
     ranks = local_ranks(settings, master, host_ip_from_env() or _address_towards(*master))
