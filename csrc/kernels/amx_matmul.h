@@ -70,11 +70,9 @@ void multiply_on_amx(const Matrix& matrix, const Inputs& inputs, const MatmulTas
     return reinterpret_cast<Sum*>(scratch) + 2 * (block < steps ? index : index % (2 * kHeight));
   };
   const auto finish = [&](int most) {
-    for (const int end = std::min(finished + most, summed); finished < end;) {
-      const int count = std::min(kTileRows, end - finished);
-      epilogue(matrix, inputs, task.panel, finished, count, sums_of(finished), results);
-      finished += count;
-    }
+    const int count = std::min(most, summed - finished);
+    if (count) epilogue(matrix, inputs, task.panel, finished, count, sums_of(finished), results);
+    finished += count;
   };
 
   for (int first = 0; first < steps; first += block) {
@@ -171,8 +169,7 @@ void multiply_grouped_on_amx(const Matrix& matrix, const Inputs& inputs, const M
         if (index) scale_group(index - 1);
       }
       scale_group(count - 1);
-      for (int i = 0; first + count == groups && i < height; i += kTileRows)
-        epilogue(matrix, inputs, task.panel, row + i, std::min(kTileRows, height - i), total + 2 * i, results);
+      if (first + count == groups) epilogue(matrix, inputs, task.panel, row, height, total, results);
     }
   }
 }

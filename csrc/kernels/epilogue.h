@@ -7,7 +7,8 @@
 
 namespace octavo::OCTAVO_ISA {
 
-constexpr int kEpilogueTiles = 4;  // the most in one call
+constexpr int kEpilogueTiles = 4;
+constexpr int kEpilogueRows = std::max(kEpilogueTiles * kTileRows, kHasAmx ? 2 * kAmxRows : 0);  // the most in a call
 
 // Scales the sums and writes them out, with the bias, and then the gate, or the activation, cap and residual.
 template <class Sum>
@@ -19,7 +20,7 @@ void epilogue(const Matrix& matrix, const Inputs& inputs, int panel, int first_r
   const F32 left_scales = load(scales), right_scales = load(scales + sizeof(F32));
   const int column = panel * panel_outputs(matrix), count = matrix.outputs - column;
   const Activation activation = matrix.activation;
-  F32 y[kEpilogueTiles * kTileRows][2];
+  F32 y[kEpilogueRows][2];
   for (int i = 0; i < rows; ++i, sums += 2) {
     Sum left = sums[0], right = sums[1];
     if constexpr (std::is_same_v<Sum, I32> && Int8Dot::bias != 0) {

@@ -153,9 +153,9 @@ void multiply_fp4(const Matrix& matrix, const Inputs& inputs, const MatmulTask& 
     }
   }
   for (int stream = 0; stream < task.panels; ++stream) {
-    for (int row = 0; row < rows; row += tile_rows) {
-      epilogue(matrix, inputs, task.panel + stream * task.stride, task.first_row + row, std::min(tile_rows, rows - row),
-               sums + 2 * (rows * stream + row), results);
+    for (int row = 0; row < rows; row += kEpilogueRows) {
+      epilogue(matrix, inputs, task.panel + stream * task.stride, task.first_row + row,
+               std::min(kEpilogueRows, rows - row), sums + 2 * (rows * stream + row), results);
     }
   }
 }
