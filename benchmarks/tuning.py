@@ -14,7 +14,6 @@ import numpy as np
 
 from benchmarks.harness import DEFAULT_MODEL, positive, print_table
 from octavo.backends.cpu.executor import Machines, shared_thread_pools
-from octavo.backends.cpu.tuning import Tuning
 from octavo.config.settings import EngineSettings
 from octavo.core.batch import ForwardBatch, full_block_table_updates, state_slots_in_place
 from octavo.core.executor import Capacity
@@ -54,19 +53,19 @@ def main() -> None:
         _, executor = load_model(EngineSettings(model=arguments.model, device="cpu", speculation=False))
     [((isa, threads), runtime)] = machines.items()
     batches = {rows: decode_batch(executor.capacity, rows) for rows in arguments.rows}
-    chosen = Tuning(*runtime.tuning)
+    chosen = runtime.tuning
     choices = {"chosen": chosen} | {
-        f"{name}={value}": chosen._replace(**{name: value})
+        f"{name}={value}": chosen | {name: value}
         for name, values in VALUES.items()
         for value in values
-        if value != getattr(chosen, name)
+        if value != chosen[name]
     }
     table: dict[str, dict[str, object]] = {name: {"tuning": name} for name in choices}
     for rows, batch in batches.items():
         times = {name: list[float]() for name in choices}
         for _ in range(arguments.rounds):
             for name in random.sample(list(choices), len(choices)):
-                runtime.set_tuning(*choices[name])
+                runtime.tuning = choices[name]
                 began = time.perf_counter()
                 executor.submit(batch)
                 times[name].append(time.perf_counter() - began)

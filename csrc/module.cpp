@@ -2,6 +2,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/function.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -252,6 +253,28 @@ void bind_data(nb::module_& m) {
   nb::class_<HeldMatrix>(m, "Matrix").def_prop_ro("nbytes", [](const HeldMatrix& self) { return self.panels.size(); });
 }
 
+const std::map<std::string, int Tuning::*> kTuningFields{{"streams", &Tuning::streams},
+                                                         {"ahead", &Tuning::ahead},
+                                                         {"block_streams", &Tuning::block_streams},
+                                                         {"tile_rows", &Tuning::tile_rows},
+                                                         {"streamed_rows", &Tuning::streamed_rows}};
+
+std::map<std::string, int> tuning_of(const Runtime& runtime) {
+  std::map<std::string, int> values;
+  for (const auto& [name, field] : kTuningFields) values[name] = runtime.tuning().*field;
+  return values;
+}
+
+// A field that is left out gets its default.
+void set_tuning(Runtime& runtime, const std::map<std::string, int>& values) {
+  Tuning tuning;
+  for (const auto& [name, value] : values) {
+    require(kTuningFields.contains(name), "the tuning has an unknown field");
+    tuning.*kTuningFields.at(name) = value;
+  }
+  runtime.set_tuning(tuning);
+}
+
 void bind_runtime(nb::module_& m) {
   m.def("instruction_sets", [] {
     std::vector<std::string> names;
@@ -261,15 +284,7 @@ void bind_runtime(nb::module_& m) {
   nb::class_<Runtime>(m, "Runtime")
       .def(nb::init<const std::string&, int, const std::vector<std::vector<int>>&>(), "isa"_a, "threads"_a,
            "cpus"_a = std::vector<std::vector<int>>{})
-      .def("set_tuning",
-           [](Runtime& self, int streams, int ahead, int block_streams, int tile_rows, int streamed_rows) {
-             self.set_tuning({streams, ahead, block_streams, tile_rows, streamed_rows});
-           })
-      .def_prop_ro("tuning",
-                   [](const Runtime& self) {
-                     const auto [streams, ahead, block_streams, tile_rows, streamed_rows] = self.tuning();
-                     return nb::make_tuple(streams, ahead, block_streams, tile_rows, streamed_rows);
-                   })
+      .def_prop_rw("tuning", tuning_of, set_tuning)
       .def_rw("task_counts", &Runtime::task_counts)
       .def_prop_ro("lanes", [](const Runtime& self) { return self.kernels.lanes; })
       .def("matrix_bytes", matrix_bytes, "format"_a, "outputs"_a, "inputs"_a, "gated"_a, "group"_a = 0)

@@ -54,7 +54,8 @@ def test_no_tuning_changes_a_bit(isa, tmp_path, quantization):
     executor = load_dummy(tmp_path, SMALL, quantization=quantization, threads=3)
     expected = logits(executor, 30)
     for streams, tile_rows, streamed_rows, rows in product((1, 2, 4), (3, 8, 12), (2, 12), (1, 4, 10, 30)):
-        executor._loaded.runtime.set_tuning(streams, 512 * rows, streams, tile_rows, streamed_rows)
+        reading = {"streams": streams, "ahead": 512 * rows, "block_streams": streams}
+        executor._loaded.runtime.tuning = reading | {"tile_rows": tile_rows, "streamed_rows": streamed_rows}
         np.testing.assert_array_equal(logits(executor, rows), expected[:rows])
 
 
@@ -73,9 +74,10 @@ def test_the_tuning_is_measured_once_and_again_if_its_file_is_damaged(tmp_path, 
     monkeypatch.setattr(tuning, "_MIN_CPU_SHARE", 0)
     assert measures() and not measures()
     [path] = (cache.parent / "tuning").iterdir()
-    path.write_text('{"streams": 2, "ahead": 64, "block_streams": 1, "tile_rows": 8, "streamed_rows": 3}')
-    assert load_dummy(tmp_path, SMALL, threads=2)._loaded.runtime.tuning == (2, 64, 1, 8, 3)
-    for damaged in ("", "[]", '{"streams": 99}', '{"streams": "4"}'):
+    stored = {"streams": 2, "ahead": 64, "block_streams": 1, "tile_rows": 8, "streamed_rows": 3}
+    path.write_text(json.dumps(stored))
+    assert load_dummy(tmp_path, SMALL, threads=2)._loaded.runtime.tuning == stored
+    for damaged in ("", "[]", '{"streams": 99}', '{"streams": "4"}', '{"rivers": 4}'):
         path.write_text(damaged)
         assert measures()
 

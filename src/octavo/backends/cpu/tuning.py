@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import cycle, product
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,41 +24,33 @@ _MIN_GAIN = 1.02  # over the default, which noise should not unseat
 _MIN_CPU_SHARE = 0.8  # of its threads' time. With less, other processes have disturbed the measurement
 _FEW_ROWS, _BATCH_ROWS = 5, 20  # the former fit one tile on every instruction set, and are too few for AMX
 
-
-class Tuning(NamedTuple):
-    """See `Tuning` in csrc/kernels.h."""
-
-    streams: int = 4
-    ahead: int = 2048
-    block_streams: int = 4
-    tile_rows: int = 12
-    streamed_rows: int = 12
+Tuning = dict[str, int]  # the fields of `Tuning` in csrc/kernels.h. One that is left out has its default
 
 
 def tune(runtime: _native.Runtime, arena: WeightArena, isa: str, threads: int) -> None:
     """Use the stored result, or measure one if the model is large enough to show a difference."""
-    if stored := measurements.read((isa, threads), dict[str, int]):
+    if stored := measurements.read((isa, threads), Tuning):
         with contextlib.suppress(TypeError, ValueError):  # damaged
-            return runtime.set_tuning(*Tuning(**stored))
+            runtime.tuning = stored
+            return
     if not (pieces := _sample(runtime, arena)):
         return
     began, cpu_began = time.perf_counter(), time.process_time()
     one_row, few_rows, batch = (
         [partial(_time, runtime, piece, rows) for piece in pieces] for rows in (1, _FEW_ROWS, _BATCH_ROWS)
     )
-    best = _fastest(one_row, [Tuning(streams) for streams in (4, 2, 1)])
+    best = _fastest(one_row, [{"streams": streams} for streams in (4, 2, 1)])
     # A distance of 0 leaves prefetching to the processor.
-    best = _fastest(one_row, [best._replace(ahead=ahead) for ahead in (best.ahead, 4096, 8192, 0)])
+    best = _fastest(one_row, [best, *(best | {"ahead": ahead} for ahead in (4096, 8192, 0))])
     if runtime.lanes > 8:  # narrower kernels have one tile shape, and no time to prefetch several streams
-        tiles = [best._replace(block_streams=streams, tile_rows=rows) for streams, rows in product((4, 1), (12, 8))]
+        tiles = [best | {"block_streams": streams, "tile_rows": rows} for streams, rows in product((4, 1), (12, 8))]
         best = _fastest(batch, tiles)
-    best = _fastest(few_rows, [best, best._replace(streamed_rows=4)])
-    runtime.set_tuning(*best)
+    runtime.tuning = _fastest(few_rows, [best, best | {"streamed_rows": 4}])
     if time.process_time() - cpu_began < _MIN_CPU_SHARE * threads * (time.perf_counter() - began):
-        logger.info("The machine is busy, so the next start will tune the kernels again. For now: %s", best)
+        logger.info("The machine is busy, so the next start will tune the kernels again. For now: %s", runtime.tuning)
     else:
-        logger.info("Tuned the kernels for this processor: %s", best)
-        measurements.write((isa, threads), best._asdict())
+        logger.info("Tuned the kernels for this processor: %s", runtime.tuning)
+        measurements.write((isa, threads), runtime.tuning)
 
 
 def _sample(runtime: _native.Runtime, arena: WeightArena) -> list[_native.Program]:
@@ -88,7 +79,7 @@ def _sample(runtime: _native.Runtime, arena: WeightArena) -> list[_native.Progra
 
 def _time(runtime: _native.Runtime, piece: _native.Program, rows: int, choice: Tuning) -> float:
     tokens, lengths = np.zeros(rows, np.int32), np.array([rows], np.int32)
-    runtime.set_tuning(*choice)
+    runtime.tuning = choice
     started = time.perf_counter()
     piece.run(tokens, tokens[:1], lengths, tokens[None, :1], tokens[:0])
     return time.perf_counter() - started
