@@ -160,6 +160,25 @@ Table outputs(const char* isa, const Case& given, int threads, int chunk) {
   return run(program, x, kOutputs, chunk, false);
 }
 
+// A matmul whose inputs fit one block of AMX, which then keeps its sums in a ring. 96 rows go round it, in whole tiles.
+constexpr int kNarrowWidth = 128, kRingRows = 96;
+const auto narrow_embedding = random_values(kTokens * kNarrowWidth, 1),
+           narrow_weights = random_values(kQkv * kNarrowWidth, 0.1f);
+
+Table narrow_outputs(const char* isa, WeightFormat format, int chunk) {
+  Runtime runtime(isa, 1);
+  const std::vector<float> ones(kNarrowWidth, 1);
+  Matrix matrix{nullptr, format, kQkv, kNarrowWidth};
+  Memory rows(kTokens * kStride * 4), panels(runtime.kernels.panel_count(matrix) * runtime.kernels.panel_bytes(matrix));
+  matrix.panels = panels.data();
+  runtime.pack(matrix, {narrow_weights.data(), Type::float32, kQkv, kNarrowWidth}, nullptr, ones.data());
+  const Buffer x{{rows.data<float>(), kStride}, kTokens};
+  Program program(runtime, kKernelBlockSize, kBlocks);
+  program.embed(x, {narrow_embedding.data(), Type::float32, kTokens, kNarrowWidth});
+  program.linear(x, x, {ones.data(), false, 0}, {matrix}, {});
+  return run(program, x, kQkv, chunk, false);
+}
+
 // A convolution and a gated delta rule, on the embedding's first columns. Two value heads share a key head.
 constexpr int kKeySize = 20, kValueSize = 44, kChannels = 2 * kKeySize + 2 * kValueSize, kTaps = 3;
 const auto conv_weights = random_values(kTaps * kChannels, 0.3f);
@@ -242,6 +261,7 @@ bool samples_rightly(const char* isa) {
 
 int main() {
   const Table expected[] = {expected_outputs(false), expected_outputs(true)};
+  const Table narrow = times({narrow_embedding.begin(), narrow_embedding.end()}, narrow_weights, kQkv);
   const Case cases[] = {{WeightFormat::float32, CacheFormat::float32, 1e-5},
                         {WeightFormat::bfloat16, CacheFormat::bfloat16, 0.01},
                         {WeightFormat::int8, CacheFormat::int16, 0.03},
@@ -260,6 +280,8 @@ int main() {
     for (const Case& each : cases)
       good &=
           agrees(isa, outputs(isa, each, 1, kTokens), outputs(isa, each, 3, 13), expected[each.latent], each.tolerance);
+    for (const auto& [format, tolerance] : {std::pair(WeightFormat::int8, 0.03), std::pair(WeightFormat::int4, 0.15)})
+      good &= agrees(isa, narrow_outputs(isa, format, kRingRows), narrow_outputs(isa, format, 1), narrow, tolerance);
     good &= agrees(isa, recurrent_outputs(isa, 1, kTokens), recurrent_outputs(isa, 3, 13), expected_recurrent_outputs(),
                    1e-5);
     std::printf("%s %s\n", kernels->name, good ? "ok" : "FAILED");
