@@ -117,6 +117,7 @@ class FreeSteps:
     [
         ({}, "auto", {}, "int4"),
         ({}, "auto", {"quantization": "int8"}, "int8"),
+        ({}, "auto", {"quantization": "fp8"}, "int8"),
         ({}, "bfloat16", {}, "bfloat16"),
         ({"intermediate_size": 16384}, "auto", {}, "int8"),
         ({"family": "mixtral", "num_local_experts": 64, "num_experts_per_tok": 2}, "auto", {}, "int4"),

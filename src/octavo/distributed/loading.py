@@ -136,7 +136,8 @@ def memory_measure(device: str) -> Measure:
 
 
 def estimate_memory(checkpoint: Checkpoint, settings: EngineSettings) -> MemoryRequirements:
-    """For the model with its encoder and drafter. The settings' device must have been chosen."""
+    """For the model with its encoder and drafter."""
+    assert settings.device != "auto"
     (program, settings), measure = prepare_program(checkpoint, settings), memory_measure(settings.device)
     needs = measure(program, checkpoint.weights, settings, checkpoint.config.context)
     reserved = reserved_memory(checkpoint, settings, measure)

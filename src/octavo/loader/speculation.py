@@ -106,9 +106,9 @@ def _open_draft_model(target: Checkpoint, settings: EngineSettings, speculation:
     program = build_program(config)
     draft.require(program.shapes | (draft.config.encoder.shapes if draft.config.encoder else {}))
     size = program.num_active_parameters / build_program(target.config).num_active_parameters
-    int4 = size >= _MIN_SIZE_FOR_INT4 and settings.dtype == "auto" and not config.quantization
+    has_precision = speculation.quantization or config.quantization or settings.dtype != "auto"
     drafter = DraftModel("draft_model", draft.name, program, draft.weights, config.context)
-    return replace(drafter, cpu_quantization="int4" if int4 else None)
+    return drafter if has_precision or size < _MIN_SIZE_FOR_INT4 else replace(drafter, cpu_quantization="int4")
 
 
 def _default_drafter(target: Checkpoint, settings: EngineSettings) -> DraftModel | None:
