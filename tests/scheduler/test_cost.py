@@ -46,12 +46,12 @@ def test_a_slow_models_times_are_reused_until_its_speed_changes(tmp_path, monkey
         return len(fake.durations)
 
     monkeypatch.setenv("OCTAVO_CACHE_DIR", str(tmp_path))
-    assert [start(stalled_step=3), start(), start(33)] == [7, 1, 1]
+    assert [start(stalled_step=3), start(), start(33), start(stalled_step=0)] == [7, 1, 1, 2]
     [path] = (tmp_path / "tuning").iterdir()
     for damaged in ("", "[]", "{}", "[[0, 0, 1]]", "[[1, 1, 0]]"):
         path.write_text(damaged)
         assert [start(), start()] == [7, 1]
-    assert [start(model_key="b"), start(60), start(60), start()] == [7, 7, 1, 7]
+    assert [start(model_key="b"), start(60), start(60), start()] == [7, 8, 1, 8]
 
 
 def test_a_fast_models_times_are_not_kept_after_a_stall(tmp_path, monkeypatch):

@@ -29,7 +29,7 @@ _PROBES = (
 _REQUIRED = 3
 # If one row takes longer than this, half as many rows must show how the time grows, or the start would wait long.
 _SLOW_STEP_SECONDS, _SLOW_ROWS = 0.025, 16
-_MAX_DRIFT = 1.5  # between the stored time of one row and the warm-up's. Past it, the machine's load has changed
+_MAX_DRIFT = 1.5  # between the stored time of one row and today's. Past it, the machine's load has changed
 
 
 class _Timing(NamedTuple):
@@ -47,8 +47,11 @@ def probe(executor: Executor, clock: Callable[[], float]) -> CostModel:
 def _read_or_measure(executor: Executor, clock: Callable[[], float], warm_up: float) -> list[_Timing]:
     key = __version__, executor.device, executor.capacity.rows, executor.capacity.logit_rows
     stored = measurements.read(key, list[_Timing])
-    if stored and min(map(min, stored)) > 0 and 1 / _MAX_DRIFT < warm_up / stored[0].seconds < _MAX_DRIFT:
-        return stored
+    if stored and min(map(min, stored)) > 0:
+        one_row = stored[0].seconds
+        # The warm-up also waits for new memory, which can take longer than the step itself.
+        if _is_close(warm_up, one_row) or _is_close(_time(executor, 1, 1, clock), one_row):
+            return stored
     timings = _measure(executor, clock)
     if _is_slow(timings):
         # A stall would mislead every later start, so each step runs twice.
@@ -80,6 +83,10 @@ def _measure(executor: Executor, clock: Callable[[], float]) -> list[_Timing]:
         if len(timings) >= _REQUIRED:
             so_far = _fit(executor, timings)
     return timings
+
+
+def _is_close(seconds: float, stored: float) -> bool:
+    return 1 / _MAX_DRIFT < seconds / stored < _MAX_DRIFT
 
 
 def _is_slow(timings: list[_Timing]) -> bool:
