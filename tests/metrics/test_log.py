@@ -36,10 +36,10 @@ def test_short_bursts_log_once_an_interval_and_idle_time_does_not_dilute_the_rat
 
 SCRIPT = """
 import logging, sys, time
-from octavo.metrics import log
+from octavo.metrics import log_writer
 logging.basicConfig(format="%(message)s")
-log.MAX_BUFFERED_BYTES = 10_000
-with log.non_blocking_logging():
+log_writer.MAX_BUFFERED_BYTES = 10_000
+with log_writer.non_blocking_logging():
     for number in range(5000):
         logging.warning("%099d", number)
     print("not blocked", flush=True)

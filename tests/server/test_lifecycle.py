@@ -53,6 +53,12 @@ def test_the_port_is_held_and_health_is_503_while_the_model_loads(tiny_llama):
         eventually(server.is_ready)
 
 
+def test_the_port_is_bound_before_the_heavy_imports():
+    code = "import sys, octavo.cli, octavo.server; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "octavo.server.http_server" in modules and not {"numpy", "starlette", "tokenizers"} & set(modules)
+
+
 def test_a_load_that_ends_after_the_server_has_stopped_leaves_no_engine_running(tiny_llama):
     executor, before = GatedExecutor(), set(threading.enumerate())
     executor.gate.clear()

@@ -29,7 +29,7 @@ from octavo.config.server_settings import FrontendSettings
 from octavo.config.values import check_key
 from octavo.core.errors import StartupError
 from octavo.core.platform import keep_heaps_small
-from octavo.metrics.log import non_blocking_logging
+from octavo.metrics.log_writer import non_blocking_logging
 
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
