@@ -61,7 +61,8 @@ def write_random_awq(folder: Path, tokenizer_model: str) -> None:
         save_file(tensors, folder / f"{name}.safetensors")
 
 
-async def start(model: str, flags: list[str]) -> dict[str, float]:
+async def start(model: str, flags: list[str], pause: float) -> dict[str, float]:
+    await asyncio.sleep(pause)
     async with serve(model, flags) as server:
         ready = time.perf_counter()
         reply = await server.chat("Hello!", 1, ignore_eos=True)
@@ -78,7 +79,8 @@ async def main(args: argparse.Namespace, flags: list[str]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["OCTAVO_CACHE_DIR"] = args.cache_dir or folder
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package is not compiled at each start
-        first, *later = [await start(str(args.random_awq or args.model), flags) for _ in range(1 + args.rounds)]
+        model = str(args.random_awq or args.model)
+        first, *later = [await start(model, flags, args.pause) for _ in range(1 + args.rounds)]
     typical = {key: median(each[key] for each in later) for key in first}
     print_table([{"Start": "First", **first}, {"Start": "Later (median)", **typical}])
 
@@ -86,6 +88,13 @@ async def main(args: argparse.Namespace, flags: list[str]) -> None:
 if __name__ == "__main__":
     parser = make_parser(__doc__)
     parser.add_argument("--cache-dir", help="keep the weight cache in this folder")
+    parser.add_argument(
+        "--pause",
+        type=float,
+        default=0,
+        metavar="SECONDS",
+        help="wait before each start. A virtual machine may give free memory to its host, and be slow to get it back",
+    )
     parser.add_argument(
         "--random-awq",
         type=Path,
