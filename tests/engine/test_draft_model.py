@@ -10,6 +10,7 @@ from octavo.config.settings import EngineSettings
 from octavo.core.errors import StartupError
 from octavo.core.request import SamplingConfig
 from octavo.distributed.loading import open_executor
+from octavo.engine.startup import preflight
 from octavo.loader import open_checkpoint
 from tests.engine.fake import cpu_seconds, expected, outcome, request, start
 from tests.support import tiny
@@ -132,6 +133,8 @@ def test_a_draft_model_gets_4_bits_unless_it_is_tiny_beside_its_target(
     with closing(open_executor(open_checkpoint(settings), settings)) as executor:
         assert executor.drafter.executor.device.precision.startswith(f"{used} weights")
         assert not executor.device.precision.startswith("int4")
+    [fact] = [fact for fact in preflight(settings).facts if fact.startswith("Drafts come from")]
+    assert fact.endswith(", in int4") == (used == "int4")
 
 
 def test_a_drafter_with_another_vocabulary_is_refused(tiny_llama, tmp_path):

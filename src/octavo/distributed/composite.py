@@ -158,8 +158,7 @@ def _cross_kv(checkpoint: Checkpoint, settings: EngineSettings) -> Iterable[Part
 
 def _drafter(checkpoint: Checkpoint, drafter: DraftModel, settings: EngineSettings) -> Part:
     context = min(drafter.context, settings.max_model_len or checkpoint.config.context)
-    quantization = drafter.quantization or (drafter.cpu_quantization if settings.device == "cpu" else None)
-    own = replace(_alone(settings), quantization=quantization, max_model_len=context)
+    own = replace(_alone(settings), quantization=drafter.quantization_on(settings.device), max_model_len=context)
     shared = drafter.program.shared_weights if settings.world_size == 1 else frozenset()  # a rank has only a part
     return Part(replace(drafter.program, single_cache_group=True, shared_weights=shared), drafter.weights, own, context)
 

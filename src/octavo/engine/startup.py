@@ -313,7 +313,10 @@ def _check_model(report: PreflightReport, checkpoint: Checkpoint, template: str 
         f"in {checkpoint.folder}"
     )
     if drafter := checkpoint.drafter:
-        report.facts.append(f"Drafts come from {drafter.name} ({drafter.method}){', if it fits' * drafter.optional}")
+        fact = f"Drafts come from {drafter.name} ({drafter.method})"
+        if quantization := drafter.quantization_on(settings.device):
+            fact += f", in {quantization}"
+        report.facts.append(fact + ", if it fits" * drafter.optional)
     with report.attempt():
         report.problems += find_incompatibilities(build_program(config), checkpoint, settings)
         report.adapters = make_lora_registry(checkpoint, settings)

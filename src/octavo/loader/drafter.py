@@ -32,3 +32,6 @@ class DraftModel:
     @property
     def is_head(self) -> bool:
         return "hidden_states" in self.program.outputs
+
+    def quantization_on(self, device: str) -> Quantization | None:
+        return self.quantization or (self.cpu_quantization if device == "cpu" else None)
