@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ from octavo.distributed import open_executor
 from octavo.loader.weights import DummyWeights
 from octavo.models.family import EMBEDDING, LM_HEAD
 from tests.loader.editing import consolidate, edit_config, opened, save_tensors, shard, tensors_of
-from tests.support import VOCABULARY, score
+from tests.support import VOCABULARY, score, tiny
 
 pytestmark = pytest.mark.usefixtures("reference_backend")
 
@@ -187,6 +188,34 @@ def test_identity_changes_with_the_weights_even_if_size_and_date_are_kept(folder
         path.write_bytes(path.read_bytes()[:-2] + b"\0\0")
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert opened(folder).weights.identity != identity
+
+
+def test_identity_changes_with_a_config_that_reorders_the_same_weights(tmp_path):
+    folder = tiny.write_model(tmp_path, "deepseek_v3")
+    identities = [opened(folder, hf_overrides={"rope_interleave": each}).weights.identity for each in (True, False)]
+    assert opened(folder).weights.identity == identities[0] != identities[1]
+
+
+def test_a_link_that_is_switched_during_a_load_does_not_mix_two_models(folder, tmp_path):
+    other, link = shutil.copytree(folder, tmp_path / "other"), tmp_path / "current"
+    save_tensors(other, {name: -tensor for name, tensor in tensors_of(folder).items()})
+    link.symlink_to(folder)
+    weights = opened(link).weights
+    before = weights.read(NORM, weights.shapes[NORM]).to_float32().copy()
+    link.unlink(), link.symlink_to(other)
+    np.testing.assert_array_equal(weights.read(NORM, before.shape).to_float32(), before)
+    np.testing.assert_array_equal(opened(link).weights.read(NORM, before.shape).to_float32(), -before)
+
+
+def test_a_file_that_is_rewritten_during_a_load_stops_it_but_new_permissions_do_not(folder):
+    path = folder / "model.safetensors"
+    os.utime(path, (0, 0))  # the file system's clock is coarse
+    weights = opened(folder).weights
+    path.chmod(0o664)
+    weights.read(NORM, weights.shapes[NORM])
+    path.write_bytes(path.read_bytes()[:-2] + b"\0\0")
+    with pytest.raises(StartupError, match=r"model\.safetensors changed while it was being loaded"):
+        weights.read(NORM, weights.shapes[NORM])
 
 
 def test_dummy_weights_need_only_the_config(folder):

@@ -37,7 +37,7 @@ class GgufWeights:
     dtype: TensorType = "bfloat16"
 
     def __init__(self, file: GgufFile, model: str, conversion: Conversion) -> None:
-        self.name, self.identity = model, fingerprint_files(file.paths)
+        self.name, self.identity = model, fingerprint_files(tensor.stored for tensor in file.tensors.values())
         self._entries: dict[str, _Entry] = {}
         for name, tensor in file.tensors.items():
             layer = re.match(r"blk\.(\d{1,9})\.", name)

@@ -14,7 +14,7 @@ from gguf import GGMLQuantizationType
 from octavo.core.errors import StartupError
 from octavo.loader.files import check_not_lfs_pointer, read_error
 from octavo.loader.gguf_blocks import BLOCK_TYPES, block_size
-from octavo.loader.safetensors import FLOAT_TYPES, StoredTensor
+from octavo.loader.safetensors import FLOAT_TYPES, StoredTensor, WeightFile
 from octavo.models.config_dict import ConfigDict
 from octavo.models.family import Shape
 
@@ -40,7 +40,6 @@ class GgufTensor(NamedTuple):
 
 
 class GgufFile(NamedTuple):
-    paths: list[Path]
     metadata: ConfigDict
     tensors: dict[str, GgufTensor]
 
@@ -63,16 +62,17 @@ def read_gguf(path: Path) -> GgufFile:
     tensors = {name: tensor for part in parts for name, tensor in part.tensors.items()}
     if len(tensors) < sum(len(part.tensors) for part in parts):
         raise StartupError(f"the parts of {path} are from different files: download them all again")
-    return GgufFile([part.paths[0] for part in parts], parts[0].metadata, tensors)
+    return GgufFile(parts[0].metadata, tensors)
 
 
 def _read_part(path: Path) -> GgufFile:
     try:
-        with path.open("rb") as file:
+        source = WeightFile.at(path)
+        with source.open() as file:
             check_not_lfs_pointer(path, file.read(64))
             try:
                 with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                    return _Parser(path, data).parse()
+                    return _Parser(source, data).parse()
             except StartupError as error:
                 raise StartupError(f"{path}: {error}") from None
     except StartupError:
@@ -84,8 +84,8 @@ def _read_part(path: Path) -> GgufFile:
 
 
 class _Parser:
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
-        self._path, self._data, self._at = path, data, 0
+    def __init__(self, file: WeightFile, data: mmap.mmap) -> None:
+        self._file, self._data, self._at = file, data, 0
 
     def parse(self) -> GgufFile:
         magic, version, tensor_count, key_count = self._numbers("4sIQQ")
@@ -102,7 +102,7 @@ class _Parser:
         tensors = {name: self._tensor(name, shape, kind, start + offset) for name, shape, kind, offset in described}
         if len(tensors) < len(described):
             raise ValueError("two tensors have the same name")
-        return GgufFile([self._path], metadata, tensors)
+        return GgufFile(metadata, tensors)
 
     def _numbers(self, layout: str) -> tuple[Any, ...]:
         values = struct.unpack_from(f"<{layout}", self._data, self._at)
@@ -144,12 +144,12 @@ class _Parser:
     def _tensor(self, name: str, shape: Shape, number: int, offset: int) -> GgufTensor:
         kind = next((each.name for each in GGMLQuantizationType if each == number), f"number {number}")
         if kind in FLOAT_TYPES:
-            stored = StoredTensor(self._path, offset, kind, shape)
+            stored = StoredTensor(self._file, offset, kind, shape)
         elif kind in BLOCK_TYPES:
             values, size = block_size(kind)
             if shape[-1] % values:
                 raise ValueError(f"the rows of {name} are not whole blocks")
-            stored = StoredTensor(self._path, offset, "U8", (*shape[:-1], shape[-1] // values * size))
+            stored = StoredTensor(self._file, offset, "U8", (*shape[:-1], shape[-1] // values * size))
         else:
             raise StartupError(
                 f"{name} has the type {kind}, but only {', '.join([*FLOAT_TYPES, *BLOCK_TYPES])} are supported: "

@@ -437,7 +437,7 @@ class QuantizedSafetensors:
         tensors = {part: self.tensors[name] for part, name in names}
         if len(tensors) < len(names) or not (found := _read_module(tensors, quantization)):
             listed = (f"{part} is {stored.type} {list(stored.shape)}" for part, stored in tensors.items())
-            files = " and ".join(sorted({str(stored.path) for stored in tensors.values()}))
+            files = " and ".join(sorted({str(stored.file.path) for stored in tensors.values()}))
             raise StartupError(
                 f"{module} in {files} is not in the layout of {quantization.method} ({', '.join(listed)}): "
                 "download or export the model again"

@@ -13,9 +13,9 @@ import re
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -56,8 +56,31 @@ _IGNORED_BUFFERS = (
 
 
 @dataclass(frozen=True, slots=True)
+class WeightFile:
+    """A file as it was when its header was read. A load opens it again for each tensor, for up to minutes."""
+
+    path: Path  # as given
+    target: Path  # without symbolic links, which may be switched to another release meanwhile
+    stat: os.stat_result = field(compare=False)
+
+    @classmethod
+    def at(cls, path: Path) -> "WeightFile":
+        target = Path(os.path.realpath(path))
+        return cls(path, target, target.stat())
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[BinaryIO]:
+        with self.target.open("rb") as file:
+            now = os.fstat(file.fileno())
+            # Not ctime, which Kubernetes changes whenever another pod mounts the volume.
+            if (now.st_size, now.st_mtime_ns) != (self.stat.st_size, self.stat.st_mtime_ns):
+                raise StartupError(f"{self.path} changed while it was being loaded: start again")
+            yield file
+
+
+@dataclass(frozen=True, slots=True)
 class StoredTensor:
-    path: Path
+    file: WeightFile
     offset: int
     type: str
     shape: Shape
@@ -78,20 +101,18 @@ class StoredTensor:
     def can_stay_mapped(self) -> bool:
         """Whether its bytes are aligned floats, in a file that will not change."""
         is_floats = self.type in FLOAT_TYPES and self.offset % np.dtype(_NUMPY_TYPES[self.type]).itemsize == 0
-        return is_floats and in_hub_cache(self.path)
+        return is_floats and in_hub_cache(self.file.target)
 
     def map(self) -> NDArray[Any]:
         """The result may be unaligned."""
         padding = self.offset % mmap.ALLOCATIONGRANULARITY
         try:
-            with self.path.open("rb") as file:
+            with self.file.open() as file:
                 mapping = mmap.mmap(
                     file.fileno(), padding + self.size, offset=self.offset - padding, access=mmap.ACCESS_READ
                 )
         except OSError as error:
-            raise read_error(self.path, error) from None
-        except ValueError:
-            raise StartupError(f"{self.path} changed while it was being loaded: start again") from None
+            raise read_error(self.file.path, error) from None
         return np.frombuffer(mapping, _NUMPY_TYPES[self.type], offset=padding).reshape(self.shape)
 
     def map_rows(self) -> NDArray[Any]:
@@ -114,11 +135,11 @@ class SafetensorsWeights:
         for path in paths:
             for name, stored in _read_header(path, packed).items():
                 if (first := self.tensors.setdefault(name, stored)) is not stored:
-                    raise StartupError(f"{name} is in both {first.path} and {path}: export the model again")
+                    raise StartupError(f"{name} is in both {first.file.path} and {path}: export the model again")
         for module in modules:
-            paths.append(folder / module / SINGLE_FILE)
-            self.tensors |= {f"{module}.{name}": stored for name, stored in _read_header(paths[-1], False).items()}
-        self.identity = fingerprint_files(paths)
+            own = _read_header(folder / module / SINGLE_FILE, False)
+            self.tensors |= {f"{module}.{name}": stored for name, stored in own.items()}
+        self.identity = fingerprint_files(self.tensors.values())
 
     @property
     def shapes(self) -> dict[str, Shape]:
@@ -195,8 +216,9 @@ def _is_file_name(name: object) -> bool:
 
 def _read_header(path: Path, packed: bool) -> dict[str, StoredTensor]:
     try:
-        with path.open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
+        source = WeightFile.at(path)
+        with source.open() as file:
+            size = source.stat.st_size
             head = file.read(64)
             check_not_lfs_pointer(path, head)
             length = int.from_bytes(head[:8], "little")
@@ -206,7 +228,7 @@ def _read_header(path: Path, packed: bool) -> dict[str, StoredTensor]:
             file.seek(8)
             header = json.loads(file.read(length))
         tensors = {
-            name: _parse_entry(path, 8 + length, name, entry, packed or name == "d2t")
+            name: _parse_entry(source, 8 + length, name, entry, packed or name == "d2t")
             for name, entry in header.items()
             if name != "__metadata__" and not name.endswith(_IGNORED_BUFFERS)
         }
@@ -225,17 +247,17 @@ def _read_header(path: Path, packed: bool) -> dict[str, StoredTensor]:
     return tensors
 
 
-def _parse_entry(path: Path, data_offset: int, name: str, entry: dict[str, Any], packed: bool) -> StoredTensor:
+def _parse_entry(file: WeightFile, data_offset: int, name: str, entry: dict[str, Any], packed: bool) -> StoredTensor:
     if entry["dtype"] not in (known := _NUMPY_TYPES if packed else FLOAT_TYPES):
         raise StartupError(
-            f"{name} in {path} has the type {entry['dtype']}, but only {', '.join(known)} are supported"
+            f"{name} in {file.path} has the type {entry['dtype']}, but only {', '.join(known)} are supported"
             f"{'' if packed else ' without a quantization_config'}: serve the unquantized model, with --quantization "
             "int4 if memory is short"
         )
     begin, end = entry["data_offsets"]
     if not all(type(number) is int and number >= 0 for number in (begin, end, *entry["shape"])):
         raise ValueError(f"{name} has an invalid shape or offset")
-    stored = StoredTensor(path, data_offset + begin, entry["dtype"], tuple(entry["shape"]))
+    stored = StoredTensor(file, data_offset + begin, entry["dtype"], tuple(entry["shape"]))
     if stored.size != end - begin:
         raise ValueError(f"the size of {name} does not fit its shape")
     return stored
@@ -246,10 +268,10 @@ def _require_size(path: Path, size: int, needed: int) -> None:
         raise StartupError(f"{path} is truncated, at {size:,} of at least {needed:,} bytes: download it again")
 
 
-def fingerprint_files(paths: list[Path]) -> str:
+def fingerprint_files(tensors: Iterable[StoredTensor]) -> str:
     """Includes ctime because, unlike mtime, a copying tool cannot preserve it."""
-    stats = [(str(path.resolve()), path.stat()) for path in paths]
-    facts = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
+    files = dict.fromkeys(stored.file for stored in tensors)
+    facts = [(str(file.target), file.stat.st_size, file.stat.st_mtime_ns, file.stat.st_ctime_ns) for file in files]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
 
@@ -284,21 +306,21 @@ def check_integrity(
     zeros. Reading every byte would double the start-up time, so each file is only sampled. Intact models have zeros
     too (padded vocabularies, pruned heads and experts), but those are whole rows, which corruption seldom is.
     """
-    by_file: dict[Path, list[tuple[str, StoredTensor]]] = {}
+    by_file: dict[WeightFile, list[tuple[str, StoredTensor]]] = {}
     for name, stored in sorted(tensors.items(), key=lambda item: item[1].offset):
         if stored.size:
-            by_file.setdefault(stored.path, []).append((name, stored))
-    for path, file_tensors in by_file.items():
+            by_file.setdefault(stored.file, []).append((name, stored))
+    for source, file_tensors in by_file.items():
         try:
-            with path.open("rb", buffering=0) as file:
+            with source.open() as file:
                 damaged = next(
                     _ZeroScanner(file.fileno(), file_tensors, nonzero, vocab_padding).corrupt_tensors(), None
                 )
         except OSError as error:
-            raise read_error(path, error) from None
+            raise read_error(source.path, error) from None
         if damaged:
             raise StartupError(
-                f"{path} is damaged: it has zeros where the weights of {damaged} should be, probably from an "
+                f"{source.path} is damaged: it has zeros where the weights of {damaged} should be, probably from an "
                 "interrupted download or copy. Get the file again (`hf download` needs --force-download)"
             )
 
