@@ -1,5 +1,6 @@
 """Presents a checkpoint under the model's names, and reads only the needed part of a fused or stacked tensor."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
@@ -48,10 +49,12 @@ class MappedWeights:
     """A `WeightSource` with the views that the family's `WeightsMapper` gives."""
 
     def __init__(self, source: StoredWeights, config: ModelConfig, mapper: WeightsMapper | None = None) -> None:
-        self.name, self.identity, self.dtype = source.name, source.identity, source.dtype
+        self.name, self.dtype = source.name, source.dtype
         self._source, self._stored_shapes = source, source.shapes
         self.views: dict[str, TensorView] = {}
         mapper = mapper or families()[config.family].weights_mapper(config)
+        # config.json can change how the same files are read, as DeepSeek's `rope_interleave` does.
+        self.identity = f"{source.identity} {hashlib.sha256(repr(mapper).encode()).hexdigest()}"
         self.skipped_vision = 0 if config.encoder else sum(map(mapper.is_vision, self._stored_shapes))
         wanted = config.encoder.shapes if config.encoder else {}
         for stored, shape in self._stored_shapes.items():
