@@ -9,7 +9,9 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <chrono>
 #include <cmath>
+#include <thread>
 
 #include "program.h"
 
@@ -18,6 +20,24 @@ using namespace nb::literals;
 using namespace octavo;
 
 namespace {
+
+// A daemon thread may be in a kernel when Python exits. Before 3.14, Python then ends it by unwinding its stack, which
+// aborts the process from within nanobind's guard. This one lets the thread sleep instead, as 3.14 does.
+class ReleasedGil {
+ public:
+  ReleasedGil() = default;
+  ReleasedGil(const ReleasedGil&) = delete;
+  ~ReleasedGil() {
+    try {
+      PyEval_RestoreThread(state_);
+    } catch (...) {
+      while (true) std::this_thread::sleep_for(std::chrono::hours(1));
+    }
+  }
+
+ private:
+  PyThreadState* state_ = PyEval_SaveThread();
+};
 
 template <class T, size_t Dimensions = 1>
 using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
@@ -158,7 +178,7 @@ void sample(Runtime& runtime, BufferArray logits, int vocabulary, Floats tempera
     require(size_t(mask_rows(i)) < rows && masks.shape(1) * 32 >= size_t(vocabulary), "a mask does not fit its row");
     rows_params[mask_rows(i)].mask = &masks(i, 0);
   }
-  nb::gil_scoped_release released;
+  ReleasedGil released;
   runtime.sample({logits.data(), logits.shape(1)}, vocabulary, rows_params, output);
 }
 
@@ -320,7 +340,7 @@ void bind_runtime(nb::module_& m) {
           "pack",
           [](Runtime& self, const HeldMatrix& to, const HeldSource& weights, const HeldSource* up, Floats multipliers) {
             require_padded(multipliers.size(), to.matrix.inputs);
-            nb::gil_scoped_release released;
+            ReleasedGil released;
             self.pack(to.matrix, weights.source, up ? &up->source : nullptr, multipliers.data());
           },
           "to"_a, "weights"_a, "up"_a.none(), "multipliers"_a)
@@ -526,7 +546,7 @@ void bind_program(nb::module_& m) {
             }
             if (position_ids) step.position_ids = {position_ids->data(), position_ids->size()};
             if (last_visible) step.last_visible = span_of(*last_visible);
-            nb::gil_scoped_release released;
+            ReleasedGil released;
             self.run(step, only_op);
           },
           "tokens"_a, "starts"_a, "lengths"_a, "block_tables"_a, "logit_rows"_a,

@@ -26,6 +26,24 @@ from octavo.engine import startup
 startup.open_executor = lambda *_: threading.Event().wait()
 sys.exit(main(sys.argv[1:]))
 """
+EXIT_DURING_A_KERNEL = """
+import threading
+import numpy as np
+from octavo.backends.cpu import _native
+from octavo.backends.cpu.executor import sample
+from octavo.backends.cpu.memory import instruction_set
+from octavo.core.batch import SamplingMetadata
+
+def sample_forever():
+    runtime, logits = _native.Runtime(instruction_set(), 1), np.zeros((64, 1 << 16), np.float32)
+    while True:
+        sample(runtime, logits, 1 << 16, SamplingMetadata.greedy(np.ones(64, np.int32)))
+        running.set()
+
+running = threading.Event()
+threading.Thread(target=sample_forever, daemon=True).start()
+running.wait()
+"""
 
 
 def test_a_local_model_needs_no_network_and_its_chat_has_the_ids_of_the_servers(awkward_model, monkeypatch):
@@ -75,6 +93,11 @@ def test_sigterm_ends_a_server_that_is_still_loading(tiny_llama):
         assert server.http.get("/ready").status_code == 503
         server.process.terminate()
         assert server.process.wait(PATIENCE) == 0 and "Traceback" not in server.process.stderr.read()
+
+
+def test_a_thread_that_is_left_in_a_kernel_does_not_abort_the_exit():
+    ended = subprocess.run([sys.executable, "-c", EXIT_DURING_A_KERNEL], capture_output=True, timeout=PATIENCE)
+    assert (ended.returncode, ended.stderr) == (0, b"")
 
 
 def test_sigterm_turns_a_gateway_unready_and_lets_every_stream_finish(awkward):
