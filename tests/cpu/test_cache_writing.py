@@ -62,7 +62,7 @@ def test_a_full_disk_is_only_a_warning_and_keeps_no_space(tiny_llama, cache, und
 def test_what_a_kill_leaves_is_never_read_and_goes_with_the_next_start(tiny_llama, cache, undisturbed):
     outcome(start(tiny_llama, _KILL), status=-signal.SIGXFSZ)
     assert [path.stat().st_size for path in cache.iterdir()] == [_ROOM]
-    assert not list_entries(cache)
+    assert [(entry.size, entry.usable) for entry in list_entries(cache)] == [(_ROOM, False)]
     answer, _ = outcome(start(tiny_llama))
     assert (answer, *(path.read_bytes() for path in cache.iterdir())) == undisturbed
 

@@ -45,12 +45,11 @@ def run_list(args: ParsedArgs) -> None:
 
 
 def run_prune(args: ParsedArgs) -> None:
-    from octavo.backends.cpu.weight_cache import cache_folder, list_entries, remove_abandoned, shrink
+    from octavo.backends.cpu.weight_cache import cache_folder, list_entries, shrink
 
     settings, folder = args[PruneSettings], cache_folder()
     removed = list(filter(settings.removes, list_entries(folder)))
     try:
-        remove_abandoned(folder)
         for entry in removed:
             entry.path.unlink(missing_ok=True)
         if settings.keep is not None:
@@ -67,7 +66,7 @@ def _print_entries(entries: Sequence["WeightCacheEntry"]) -> None:
     rows = [("MODEL", "FORMAT", "SIZE", "LAST USED")] if entries else []
     for entry in entries:
         model = entry.model if entry.model.isprintable() else ascii(entry.model)
-        format = entry.format if entry.usable else "unusable: damaged, or from another version"
+        format = entry.format if entry.usable else "unusable: incomplete, or from another version"
         used = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.used))
         rows.append((model or "?", format or "?", format_size(entry.size), used))
     print_table(rows)

@@ -12,7 +12,7 @@ import os
 import secrets
 import struct
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -99,13 +99,14 @@ def write_entry(path: Path, memory: NDArray[np.uint8], threads: int, label: str,
 
 
 def list_entries(folder: Path) -> list[WeightCacheEntry]:
-    """The most recently used first."""
+    """The most recently used first. What an interrupted write has left counts as an unusable entry."""
     entries = []
-    for path in folder.glob("*.packed"):
+    for path in [*folder.glob("*.packed"), *_abandoned(folder)]:
         with contextlib.suppress(OSError), path.open("rb") as file:  # another process may have removed it
             stat = os.fstat(file.fileno())
             magic, version, size, _ = _HEADER.unpack(file.read(_HEADER.size).ljust(_HEADER.size))
-            usable = (magic, version) == (_MAGIC, FORMAT_VERSION) and _HEADER.size + size <= stat.st_size
+            complete = path.suffix == ".packed" and _HEADER.size + size <= stat.st_size
+            usable = complete and (magic, version) == (_MAGIC, FORMAT_VERSION)
             label = os.pread(file.fileno(), _MAX_LABEL_BYTES, _HEADER.size + size) if usable else b""
             model, _, format = label.decode(errors="replace").rpartition("\n")
             entries.append(WeightCacheEntry(path, stat.st_size, stat.st_mtime, model, format, usable))
@@ -114,7 +115,9 @@ def list_entries(folder: Path) -> list[WeightCacheEntry]:
 
 def shrink(folder: Path, size: int) -> list[WeightCacheEntry]:
     """Remove the least recently used entries until the rest fit in `size` bytes, and return those removed."""
-    remove_abandoned(folder)
+    for partial in _abandoned(folder):
+        with contextlib.suppress(OSError):
+            partial.unlink()
     entries, removed = list_entries(folder), []
     while entries and sum(entry.size for entry in entries) > size:
         removed.append(entries.pop())
@@ -132,13 +135,13 @@ def _header(memory: NDArray[np.uint8], threads: int, fill: Callable[[int], None]
     return _HEADER.pack(_MAGIC, FORMAT_VERSION, len(memory), checksum)
 
 
-def remove_abandoned(folder: Path) -> None:
-    """Remove the partial files of dead writers. A live writer holds a lock; where locks do not work, age decides."""
+def _abandoned(folder: Path) -> Iterator[Path]:
+    """The partial files of dead writers. A live writer holds a lock; where locks do not work, age decides."""
     for partial in folder.glob("*.partial"):
         with contextlib.suppress(OSError):
             stat = partial.stat()
             if time.time() - stat.st_mtime > _ABANDONED_AFTER_S or (stat.st_size and _is_unlocked(partial)):
-                partial.unlink()
+                yield partial
 
 
 def _is_unlocked(path: Path) -> bool:
