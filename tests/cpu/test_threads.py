@@ -3,13 +3,14 @@
 import json
 import os
 from functools import partial
-from itertools import permutations, product
+from itertools import count, permutations, product
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from octavo.backends.cpu import load, numa, tuning
+from octavo.backends.cpu._native import WeightFormat
 from octavo.config.settings import EngineSettings
 from octavo.core import platform
 from octavo.core.batch import ForwardBatch, full_block_table_updates, state_slots_in_place
@@ -80,6 +81,30 @@ def test_the_tuning_is_measured_once_and_again_if_its_file_is_damaged(tmp_path, 
     for damaged in ("", "[]", '{"streams": 99}', '{"streams": "4"}', '{"rivers": 4}'):
         path.write_text(damaged)
         assert measures()
+
+
+def test_each_format_is_tuned_on_its_own_weights_or_takes_the_result_of_int8(tmp_path, cache, monkeypatch):
+    def streams(**settings):
+        return load_dummy(tmp_path, SMALL, threads=2, **settings)._loaded.runtime.tuning["streams"]
+
+    found = {WeightFormat.int8: 1, WeightFormat.float32: 2}
+    monkeypatch.setattr(tuning, "_search", lambda runtime, pieces, format: {"streams": found.pop(format)})
+    monkeypatch.setattr(tuning, "_MIN_CPU_SHARE", 0)
+    monkeypatch.setattr(tuning, "_SAMPLE_BYTES", 1 << 20)
+    assert [streams(dtype="float32"), streams(), streams(dtype="float32")] == [2, 1, 2]
+    monkeypatch.setattr(tuning, "_SAMPLE_BYTES", 1 << 30)
+    assert streams(quantization="int4") == 1
+
+
+def test_a_tuning_is_kept_if_the_threads_got_all_the_time_that_a_quota_allows(tmp_path, cache, monkeypatch):
+    wall, cpu = count(), count(step=1.5)
+    monkeypatch.setattr(tuning, "time", SimpleNamespace(perf_counter=wall.__next__, process_time=cpu.__next__))
+    monkeypatch.setattr(tuning, "_search", lambda *_: {"streams": 1})
+    monkeypatch.setattr(tuning, "_SAMPLE_BYTES", 1 << 20)
+    for quota, kept in ((2, False), (1.5, True)):
+        monkeypatch.setattr(platform, "usable_cpu_time", lambda *_, quota=quota: quota)
+        load_dummy(tmp_path, SMALL, threads=2)
+        assert (cache.parent / "tuning").exists() == kept
 
 
 @pytest.mark.parametrize(("costs", "expected"), [((1, 1.05, 0.9), 2), ((1, 1.1, 1.2), 0), ((1, 1, 1), 0)])

@@ -18,15 +18,20 @@ def usable_cores(root: Path = _ROOT) -> int:
     topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     # Hyperthreads add no compute, but they help a few cores to saturate memory bandwidth.
     physical = len({_read(root / topology.format(cpu)) or cpu for cpu in cpus})
-    cores = max(physical, min(len(cpus), 8))
+    return min(max(physical, min(len(cpus), 8)), math.ceil(usable_cpu_time(root)))
+
+
+def usable_cpu_time(root: Path = _ROOT) -> float:
+    """The most CPU seconds that the process can get in a second."""
+    most = float(len(allowed_cpus()) or os.cpu_count() or 1)
     for folder in _cgroup_folders(root, "cpu"):
         limit = (
             _read(folder / "cpu.max") or f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
         )
         quota, _, period = limit.partition(" ")
         if quota.isdigit() and period.isdigit():
-            cores = min(cores, math.ceil(int(quota) / int(period)))
-    return max(cores, 1)
+            most = min(most, int(quota) / int(period))
+    return most
 
 
 def for_each_chunk(work: Callable[[slice], object], length: int, step: int) -> None:

@@ -238,7 +238,7 @@ def load(
         lm_head = layout.arena.matmuls[last], norm_weight
     native = lowering.lower(layout.ops)
     if not main:
-        tune(runtime, layout.arena, isa, threads)
+        tune(runtime, layout, isa, threads)
     packer = LoRAPacker(native, lowering, layout.ops if capacity.adapters else (), exact=settings.dtype != "auto")
     slots = LoRASlots(capacity.adapters, packer.load)
     name = f"{isa}, {threads} thread{'s' * (threads > 1)}, {memory / 1e9:.1f} GB"
