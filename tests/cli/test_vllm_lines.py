@@ -22,6 +22,8 @@ MISTRAL = "--tokenizer_mode mistral --config_format mistral --load_format mistra
         ("--mamba-cache-mode align --kernel-config '{}' --quantization modelopt", False),
         (MISTRAL, True),
         ('--speculative-config \'{"model": "org/head", "method": "medusa", "num_speculative_tokens": 3}\'', True),
+        ('--speculative-config \'{"model": "org/small", "parallel_drafting": true}\'', True),
+        ('--speculative-config \'{"model": "org/assistant", "method": "mtp"}\'', True),
         ("--speculative-model org/EAGLE-head --num-speculative-tokens 5", True),
     ],
 )

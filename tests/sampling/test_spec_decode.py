@@ -1,4 +1,5 @@
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -132,6 +133,11 @@ def test_proposals_stop_when_they_keep_being_rejected():
             {"method": "suffix", "suffix_decoding_max_spec_factor": 2, "suffix_decoding_min_token_prob": 0.3},
             {"max_spec_factor": 2, "min_token_prob": 0.3},
         ),
+        ({"method": "ngram_gpu", "disable_by_batch_size": 8}, {"method": "ngram", "max_cached_requests": 0}),
+        (
+            {"model": Path("small"), "quantization": "INT4", "parallel_drafting": False, "moe_backend": "triton"},
+            {"method": "draft_model", "model": "small", "quantization": "int4"},
+        ),
     ],
 )
 def test_vllms_keys_are_mapped(config, fields):
@@ -147,6 +153,7 @@ def test_vllms_keys_are_mapped(config, fields):
         ({"method": ["ngram"]}, "method"),
         ({"method": "draft_model"}, "needs .model."),
         ({"model": 5}, "must be a name"),
+        ({"model": "small", "revison": "main"}, "it takes model, revision, quantization, num_speculative_tokens"),
         ({"method": "ngram", "num_speculative_tokens": 0}, "num_speculative_tokens"),
         ({"method": "ngram", "num_speculative_tokens": 2.5}, "integer"),
         ({"method": "ngram", "num_speculative_tokens": True}, "integer"),

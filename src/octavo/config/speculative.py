@@ -1,6 +1,7 @@
 """Reads vLLM's --speculative-config."""
 
 import math
+import os
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -30,6 +31,7 @@ _Keys = dict[str, tuple[str, type, float, float]]
 _COMMON: _Keys = {"num_speculative_tokens": ("most_tokens", int, 1, 256)}
 _DRAFTER: _Keys = _COMMON | {"max_model_len": ("max_model_len", int, 1, 2**31 - 1)}
 _DRAFTER_TEXTS = ("model", "revision", "quantization")
+OTHER_METHOD_KEYS = ("parallel_drafting", "use_heterogeneous_vocab")  # if true, the drafter is of a kind that we lack
 # These change only how fast vLLM drafts. Here a drafter always runs on one device, and shares the target's draws.
 _IGNORED = (
     "draft_tensor_parallel_size",
@@ -39,6 +41,15 @@ _IGNORED = (
     "kv_cache_dtype",
     "disable_padded_drafter_batch",
     "num_speculative_tokens_per_batch_size",
+    "disable_by_batch_size",
+    "moe_backend",
+    "attention_backend",
+    "code_revision",
+    "draft_load_config",
+    "use_local_argmax_reduction",
+    "index_share_for_mtp_iteration",
+    "disable_eagle_block_drop",
+    *OTHER_METHOD_KEYS,
 )
 DRAFTER_METHODS = ("draft_model", "mtp", "eagle3")
 _METHODS: dict[str, _Keys] = {
@@ -62,7 +73,8 @@ def parse_speculative_config(settings: EngineSettings) -> SpeculativeConfig | No
     """None if speculative decoding is off."""
     if settings.speculative_config is None:
         return SpeculativeConfig() if settings.speculation else None
-    config = {key: value for key, value in settings.speculative_config.items() if value is not None}
+    given = settings.speculative_config
+    config = {key: value for key, value in given.items() if value is not None and key not in _IGNORED}
     method = _pop_method(config)
     fields: dict[str, Any] = {"method": method}
     if method in DRAFTER_METHODS:
@@ -87,18 +99,22 @@ def _pop_method(config: dict[str, Any]) -> str:
     else:  # as in vLLM, a drafter's name can tell its method
         default = model and ("eagle3" if "eagle3" in str(model).lower() else "draft_model")
     method = config.pop("method", default)
-    name = "mtp" if str(method).lower().endswith("_mtp") else str(method).lower()  # such as qwen3_next_mtp
+    name = str(method).lower().replace("ngram_gpu", "ngram")
+    if name.endswith("_mtp"):  # such as qwen3_next_mtp
+        name = "mtp"
     if name not in _METHODS:
         raise StartupError(f"--speculative-config: the method must be one of {', '.join(_METHODS)}, not {method!r}")
     return name
 
 
 def _pop_drafter(method: str, config: dict[str, Any]) -> dict[str, str]:
-    for key in _IGNORED:
-        config.pop(key, None)
     texts = {key: config.pop(key) for key in _DRAFTER_TEXTS if key in config}
+    if isinstance(texts.get("model"), os.PathLike):
+        texts["model"] = os.fspath(texts["model"])
     if wrong := [key for key, value in texts.items() if not (isinstance(value, str) and value)]:
         raise StartupError(f"--speculative-config: {wrong[0]} must be a name, not {texts[wrong[0]]!r}")
+    if "quantization" in texts:
+        texts["quantization"] = texts["quantization"].lower()
     if method != "mtp" and "model" not in texts:
         raise StartupError(f'--speculative-config: the method {method} needs "model", the drafter\'s name or folder')
     return texts
@@ -106,9 +122,8 @@ def _pop_drafter(method: str, config: dict[str, Any]) -> dict[str, str]:
 
 def _read_field(method: str, key: str, value: Any) -> tuple[str, Any]:
     if key not in _METHODS[method]:
-        raise StartupError(
-            f"--speculative-config: the method {method} has no key {key!r}: it takes {', '.join(_METHODS[method])}"
-        )
+        keys = ", ".join([*_DRAFTER_TEXTS * (method in DRAFTER_METHODS), *_METHODS[method]])
+        raise StartupError(f"--speculative-config: the method {method} has no key {key!r}: it takes {keys}")
     name, kind, low, high = _METHODS[method][key]
     if type(value) not in (int, kind) or not low <= value <= high:
         what = "an integer" if kind is int else "a number"

@@ -8,6 +8,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from octavo.config.settings import EngineSettings, build_settings, flag_of
+from octavo.config.speculative import OTHER_METHOD_KEYS
 from octavo.config.values import env_is_true
 from octavo.core.errors import StartupError, raise_startup_errors
 
@@ -268,10 +269,11 @@ def _translate_values(values: dict[str, Any]) -> None:
             logger.info(
                 "The quantization %s has no effect: the format is read from the checkpoint", values.pop("quantization")
             )
-    if _uses_other_method(values.get("speculative_config")):
+    if method := _other_method(values.get("speculative_config"), values.get("model")):
         logger.warning(
-            "--speculative-config has no effect: its method is not supported, so the default drafts are used. This "
-            "affects only speed, never the output"
+            "--speculative-config has no effect: %s is not supported, so the default drafts are used. This affects "
+            "only speed, never the output",
+            method,
         )
         del values["speculative_config"]
     if values.get("load_format") in ("hf", "mistral", "fastsafetensors", "instanttensor", "runai_streamer"):
@@ -284,10 +286,15 @@ def _translate_values(values: dict[str, Any]) -> None:
         values["distributed_executor_backend"] = "mp" if single_rank or backend in ("", "none", "null") else backend
 
 
-def _uses_other_method(config: Any) -> bool:
-    """Such as Medusa or EAGLE 1. As in vLLM, a drafter's name can tell its method."""
+def _other_method(config: Any, target: Any) -> str | None:
+    """Names a way of drafting that only vLLM has, such as Medusa. As in vLLM, a drafter's name can tell its method."""
     if not isinstance(config, dict):
-        return False
-    if method := config.get("method"):
-        return bool(_OTHER_METHODS.fullmatch(str(method).lower()))
-    return bool(re.search(r"eagle(?!3)|medusa", str(config.get("model")), re.IGNORECASE))
+        return None
+    method, model = str(config.get("method") or "").lower(), str(config.get("model") or "")
+    if _OTHER_METHODS.fullmatch(method):
+        return f"the method {method}"
+    if method.endswith("mtp") and model and target and model != str(target):
+        return "an MTP head with files of its own"
+    if not method and (guess := re.search(r"eagle(?!3)|medusa", model.lower())):
+        return f'the method {guess[0]} (guessed from the drafter\'s name; if that is wrong, add "method")'
+    return next((key for key in OTHER_METHOD_KEYS if config.get(key)), None)
