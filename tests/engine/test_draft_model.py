@@ -12,7 +12,7 @@ from octavo.core.request import SamplingConfig
 from octavo.distributed.loading import open_executor
 from octavo.engine.startup import preflight
 from octavo.loader import open_checkpoint
-from tests.engine.fake import cpu_seconds, expected, outcome, request, start
+from tests.engine.fake import cpu_seconds, expected, gpu_seconds, outcome, request, start
 from tests.support import tiny
 
 NO_HABIT = {"habit": 0.0}  # the output never repeats, so every draft is the model's
@@ -71,6 +71,25 @@ def test_a_crowd_costs_the_drafter_almost_nothing():
         return fake.now - began
 
     assert seconds(draft_habit=0.0) < 1.02 * seconds()
+
+
+def test_no_time_goes_to_drafts_for_which_a_recurrent_model_has_no_state_slots():
+    def seconds(**drafter):
+        engine, fake = start(states=4, sequences=3, **drafter, **NO_HABIT)
+        began = fake.now
+        engine.run([request(name, 20, 300) for name in range(3)])
+        return fake.now - began
+
+    assert seconds(draft_habit=0.0) < 1.02 * seconds()
+
+
+def test_steps_still_overlap_past_the_drafters_context(monkeypatch):
+    engine, _ = start(draft_habit=0.0, overlaps=True, seconds=gpu_seconds, **NO_HABIT)
+    schedule, batches = engine._scheduler.schedule, []
+    engine._scheduler._proposer._drafter.context = 64
+    monkeypatch.setattr(engine._scheduler, "schedule", lambda now: batches.append(schedule(now)) or batches[-1])
+    engine.run([request("a", 200, 300)])
+    assert sum(batch.needs_sync for batch in batches if batch) < 30
 
 
 def test_a_drafter_that_is_always_wrong_is_soon_left_alone():

@@ -81,7 +81,9 @@ class ModelProposer:
                 acceptance.mean += _RECOVERY * max(_PRIOR - acceptance.mean, 0)
             return list(proposals.values())
         if any(sequence.num_computed_tokens > len(sequence.tokens) for sequence in sequences):
-            return [DraftProposal(sequence, [NO_TOKEN] * length, chances[:length]) for sequence in sequences]
+            served = (sequence for sequence in sequences if len(sequence.tokens) < self._drafter.context)
+            proposals |= {each: DraftProposal(each, [NO_TOKEN] * length, chances[:length]) for each in served}
+            return list(proposals.values())
         looked_up = {
             each: len(own.tokens) for each, own in proposals.items() if sum(own.chances) > sum(chances[:length])
         }

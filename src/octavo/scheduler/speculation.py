@@ -1,5 +1,6 @@
 """Speculative decoding: decides how many of a `DraftProposer`'s tokens are worth verifying in a step."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
@@ -30,8 +31,9 @@ class DraftProposer(Protocol):
     def propose(
         self, sequences: list[Sequence], step_seconds: Callable[[int], float], kv_cache: KVCacheManager
     ) -> list[DraftProposal]:
-        """Propose draft tokens for some of the sequences. `step_seconds` predicts the step with so many drafts.
+        """Propose draft tokens for some of the sequences.
 
+        `step_seconds` predicts the step with so many drafts, and is infinite for more than it can verify.
         While a sequence's last token is in flight, only the chances are used.
         """
 
@@ -48,13 +50,15 @@ def choose_drafts(
     """The drafts that maximize a decode step's expected tokens per second, if the gain is large enough."""
     capacity, cost, load = step_budget.capacity, step_budget.cost, batch.load
     spare_rows = min(capacity.rows, capacity.logit_rows) - load.rows
+    if kv_cache.states:
+        spare_rows = min(spare_rows, kv_cache.states.num_draft_slots)
     plain, position = cost.seconds(load), load.keys // load.spans
     doubling = cost.seconds(load.with_drafts(1 + load.rows, position)) - cost.seconds(load.with_drafts(1, position))
     if spare_rows <= 0 or doubling > _MAX_DOUBLING_COST * plain:
         return {}
 
     def step_seconds(count: int) -> float:
-        return cost.seconds(batch.load.with_drafts(count, position))
+        return cost.seconds(batch.load.with_drafts(count, position)) if count <= spare_rows else math.inf
 
     proposals = proposer.propose([span.sequence for span in batch.spans], step_seconds, kv_cache)
     candidates = [
