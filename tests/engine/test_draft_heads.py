@@ -160,6 +160,22 @@ def test_a_head_changes_no_bit_of_the_output(name, heads):
     assert scenarios.total(engine, "cached_tokens") > cached and num_drafts(engine)[0] > 100
 
 
+@pytest.mark.parametrize("name", ["glm4.5", "qwen3.5"])
+def test_a_prefix_from_the_disk_gives_the_drafts_that_it_gives_from_memory(name, heads, tmp_path, monkeypatch):
+    def drafts(engine):
+        cached = scenarios.total(engine, "cached_tokens")
+        with monkeypatch.context() as patch:
+            records = record_drafts(engine, patch)
+            scenarios.run(engine, [Request("a", prompt(100), 6)])
+        return scenarios.total(engine, "cached_tokens") - cached, [each.tolist() for _, _, each in records]
+
+    first = start(heads(name).folder, kv_cache_dir=str(tmp_path))
+    scenarios.run(first, [Request("cold", prompt(100), 6)])
+    from_memory = drafts(first)
+    first.close()
+    assert drafts(start(heads(name).folder, kv_cache_dir=str(tmp_path))) == from_memory and all(from_memory)
+
+
 @pytest.fixture(scope="module")
 def counting_model(heads, tmp_path_factory):
     """A recurrent model that counts up, and a head that knows it from the hidden state alone.
@@ -296,6 +312,16 @@ def test_mistakes_with_heads_name_their_remedy(heads, tiny_llama, tiny_qwen2, tm
     ]:
         with pytest.raises(StartupError, match=message):
             open_checkpoint(settings_for(model, speculative_config=config))
+
+
+def test_a_model_with_only_sliding_windows_refuses_a_drafter_before_the_load(tiny_llama, tmp_path):
+    folder = tiny.write_model(tmp_path, "mistral", sliding_window=32)
+    settings = settings_for(folder, speculative_config={"model": str(tiny_llama)})
+    [problem] = preflight(settings).problems
+    assert "add --max-model-len 32" in problem
+    assert not preflight(settings, optional={"speculative_config"}).assets.checkpoint.drafter
+    engine = start(folder, speculative_config=settings.speculative_config, max_model_len=32)
+    assert engine.executor.drafter
 
 
 def test_a_drafter_that_several_models_share_applies_to_those_it_suits(heads, tiny_qwen2):

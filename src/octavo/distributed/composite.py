@@ -5,14 +5,17 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from octavo.backends.capacity import STATES_PER_SEQUENCE, MemoryRequirements, Reserved
 from octavo.backends.encoder import LoadedEncoder
 from octavo.backends.encoder_decoder import EncoderDecoderExecutor
 from octavo.config.settings import EngineSettings
 from octavo.core.batch import ForwardBatch, SamplingMetadata
-from octavo.core.errors import StartupError
 from octavo.core.executor import (
+    Bytes,
     CacheAccess,
+    CacheMemory,
     Capacity,
     DeviceUsage,
     Executor,
@@ -47,6 +50,22 @@ class LoadedDrafter(NamedTuple):
     target_vocab_size: int
 
 
+class _JoinedBlocks:
+    """A `CacheMemory` whose entries are the model's block, followed by the head's block of the same id."""
+
+    def __init__(self, main: CacheMemory, head: CacheMemory) -> None:
+        self._main, self._head = main, head
+        self.entry_bytes = main.entry_bytes + head.entry_bytes
+
+    def read(self, ids: list[int]) -> Callable[[], list[Bytes]]:
+        main, head = self._main.read(ids), self._head.read(ids)
+        return lambda: [np.concatenate(parts) for parts in zip(main(), head(), strict=True)]
+
+    def write(self, ids: list[int], entries: list[Bytes]) -> None:
+        self._main.write(ids, [entry[: self._main.entry_bytes] for entry in entries])
+        self._head.write(ids, [entry[self._main.entry_bytes :] for entry in entries])
+
+
 class CompositeExecutor:
     """The model's executor, which also holds the others."""
 
@@ -67,9 +86,14 @@ class CompositeExecutor:
         return self.main.sample(step, metadata)
 
     def cache_access(self) -> CacheAccess:
-        """A block's hash covers an image's pixels, but not how they were encoded."""
         assert isinstance(self.main, SupportsOffload)
         access = self.main.cache_access()
+        if self.drafter and self.drafter.model.is_head:  # unlike a draft model, it cannot catch up on a restored prefix
+            assert isinstance(self.drafter.executor, SupportsOffload)
+            head = self.drafter.executor.cache_access()
+            fingerprint = access.fingerprint and f"{access.fingerprint} {head.fingerprint}"
+            access = CacheAccess(_JoinedBlocks(access.blocks, head.blocks), access.states, fingerprint)
+        # A block's hash covers an image's pixels, but not how they were encoded.
         return access._replace(fingerprint=access.fingerprint and access.fingerprint + self._encoder_settings)
 
     def usage(self) -> DeviceUsage | None:
@@ -114,11 +138,6 @@ def load_beside(
             main = EncoderDecoderExecutor(main, start(_sized_like(part, capacity)), encoder_length)
         drafter = None
         if draft_model:
-            if None not in capacity.windows:
-                raise StartupError(
-                    "--speculative-config: a drafter needs a model that keeps all its keys and values in some layer: "
-                    f"add --max-model-len {min(filter(None, capacity.windows))}, or use the method suffix"
-                )
             part = _sized_like(_drafter(checkpoint, draft_model, settings), capacity)
             drafter = LoadedDrafter(draft_model, start(part), checkpoint.config.vocab_size)
         cleanup.pop_all()

@@ -52,6 +52,7 @@ def open_checkpoint(settings: EngineSettings) -> Checkpoint:
         raise DrafterMismatchError(
             "--speculative-config: a drafter is only for decoder models that generate: remove it"
         )
+    _require_full_attention(target, settings)
     drafter = _OPENERS[speculation.method](target, settings, speculation)
     context = min(drafter.context, speculation.max_model_len or drafter.context)
     asked = _on_load(speculation.quantization)
@@ -88,6 +89,17 @@ def is_downloaded(settings: EngineSettings) -> bool:
     return all(has_model_files(each) for each in (settings, drafter_settings(settings)) if each)
 
 
+def _require_full_attention(target: Checkpoint, settings: EngineSettings) -> None:
+    """A drafter uses the target's block ids, so some layer must keep the blocks of the whole sequence."""
+    context = settings.max_model_len or target.config.context
+    windows = [spec.sliding_window or context for spec in build_program(target.config).cache_specs]
+    if (longest := max(windows, default=context)) < context:
+        raise DrafterMismatchError(
+            "--speculative-config: a drafter needs a model that keeps all its keys and values in some layer: "
+            f"add --max-model-len {longest}, or use the method suffix"
+        )
+
+
 def _on_load(quantization: str | None) -> Quantization | None:
     return cast(Quantization, quantization) if quantization in ("int8", "int4") else None
 
@@ -116,7 +128,9 @@ def _default_drafter(target: Checkpoint, settings: EngineSettings) -> DraftModel
     if target.config.pooling or settings.pipeline_parallel_size > 1 or settings.nnodes > 1:
         return None
     try:
-        return replace(_open_mtp(target, settings, SpeculativeConfig()), optional=True)
+        head = _open_mtp(target, settings, SpeculativeConfig())
+        _require_full_attention(target, settings)
+        return replace(head, optional=True)
     except DrafterMismatchError:
         return None
     except StartupError as error:
@@ -127,7 +141,10 @@ def _default_drafter(target: Checkpoint, settings: EngineSettings) -> DraftModel
 def _open_mtp(target: Checkpoint, settings: EngineSettings, speculation: SpeculativeConfig) -> DraftModel:
     config, family, own = target.config, families()[target.config.family], None
     if speculation.model not in (None, settings.model):
-        raise StartupError('--speculative-config: an MTP head is read from the model\'s own files: remove "model"')
+        raise DrafterMismatchError(
+            f"--speculative-config: an MTP head is read from the model's own files, not from {speculation.model}: "
+            "leave the flag out, and the model's own head is used if it has one"
+        )
     if family.mtp and target.stored:
         layout = family.mtp(config)
         mapper = replace(family.weights_mapper(config), only=layout.tensors, renames=layout.renames, ignored=None)
