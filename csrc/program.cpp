@@ -152,6 +152,7 @@ void Program::linear(Buffer out, Buffer x, Prologue prologue, std::vector<Matrix
   std::vector<Matrix> layouts;  // one for each way in which the inputs must be prepared
   std::vector<int> layout_of;
   int columns = 0;
+  size_t bytes = 0;
   std::vector<int> shape{first.inputs};
   for (const Matrix& matrix : matrices) {
     if (batched || layouts.empty() || !share_inputs(matrix, layouts.back())) layouts.push_back(matrix);
@@ -162,11 +163,13 @@ void Program::linear(Buffer out, Buffer x, Prologue prologue, std::vector<Matrix
     use(out, columns + round_up(matrix.outputs, kChunk));
     if (residual) use(*residual, columns + round_up(matrix.outputs, kChunk));
     columns += matrix.outputs;
+    bytes += runtime_.kernels.panel_count(matrix) * runtime_.kernels.panel_bytes(matrix);
     shape.insert(shape.end(), 1 + matrix.gated, matrix.outputs);
   }
   use(x, first.inputs * (batched ? matrices.size() : 1));
   const int linear = int(linear_shapes_.size());
   linear_shapes_.push_back(shape);
+  linear_weights_.emplace_back(first.panels, bytes);
 
   ops_.push_back([=, this] {
     const auto inputs = [&](int layout) { return matmuls_.inputs(layouts[layout], layout * rows_, rows_); };
@@ -175,6 +178,8 @@ void Program::linear(Buffer out, Buffer x, Prologue prologue, std::vector<Matrix
     const LoraRow* lora_row = choose_adapters(linear);
     runtime_.for_each(prepared, 2 * round_up(first.inputs, kChunk), [&](int task, float* scratch) {
       const float* row = x.rows[task % rows_] + (batched ? task / rows_ * first.inputs : 0);
+      // Other cores wrote most of the next row, so it comes slowly.
+      for (int i = 0; task + 1 < rows_ && i < first.inputs; i += 16) __builtin_prefetch(row + x.rows.stride + i);
       runtime_.kernels.prepare_row(inputs(task / rows_), task % rows_, row, prologue, scratch);
       if (lora_row && task < rows_ && lora_row[task].adapter)
         runtime_.kernels.lora_shrink(lora_rows_[task], x.rows[task], first.inputs, prologue, scratch);
@@ -184,6 +189,7 @@ void Program::linear(Buffer out, Buffer x, Prologue prologue, std::vector<Matrix
       matmuls_.add(matrices[i], inputs(layout_of[i]),
                    {from_column(out), residual ? from_column(*residual) : Rows{}, lora_row, i});
     }
+    runtime_.set_upcoming(linear_weights_[(linear + 1) % linear_weights_.size()]);
     matmuls_.run();
   });
 }

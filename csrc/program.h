@@ -86,7 +86,8 @@ class Program {
   // By cache group, window and shape.
   std::map<std::array<int, 9>, AttentionPlan> attention_;
   std::vector<std::vector<int>> linear_shapes_;
-  std::vector<std::vector<LoraWeights>> adapters_;  // [slot][linear op]
+  std::vector<std::span<const std::byte>> linear_weights_;  // only to prefetch: it assumes that matrices are adjacent
+  std::vector<std::vector<LoraWeights>> adapters_;          // [slot][linear op]
 
   ForwardBatch batch_{};
   int rows_ = 0, next_op_ = 0;

@@ -53,6 +53,8 @@ class Runtime {
     if (count) pool_.for_each(count, [&](int task, int thread) { work(task, scratch + thread * stride); });
   }
 
+  void set_upcoming(std::span<const std::byte> memory) { pool_.set_upcoming(memory); }
+
   void pack(const Matrix& matrix, const Source& source, const Source* up, const float* multipliers);
   void sample(Rows logits, int vocabulary, std::span<const SamplingRow> rows_params,
               std::span<const SampledRow> output);

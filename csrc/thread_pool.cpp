@@ -11,18 +11,22 @@ namespace {
 constexpr auto kSpin = std::chrono::microseconds(20);
 // Long enough to stay awake through the Python between two steps; short enough that an idle server sleeps.
 constexpr auto kYield = std::chrono::microseconds(300);
+constexpr size_t kPrefetchBytes = 256 << 10;  // by a waiting thread: half of a small L2 cache
 
 }  // namespace
 
-int ThreadPool::Run::take(bool from_front) {
+// Takes a third of what is left. An atomic operation waits for the last task's stores, and a matmul's task prefetches
+// for the one after it, so it pays to take several. The last ones go singly, and the threads still finish together.
+ThreadPool::Tasks ThreadPool::Run::take(bool from_front) {
   uint64_t seen = bounds.load(std::memory_order_relaxed);
   while (uint32_t(seen) < seen >> 32) {
-    const uint64_t rest = from_front ? seen + 1 : seen - (uint64_t{1} << 32);
+    const int first = int(uint32_t(seen)), end = int(seen >> 32), count = std::max((end - first) / 3, 1);
+    const uint64_t rest = from_front ? seen + count : seen - (uint64_t(count) << 32);
     if (bounds.compare_exchange_weak(seen, rest, std::memory_order_acquire, std::memory_order_relaxed)) {
-      return int(from_front ? uint32_t(seen) : rest >> 32);
+      return from_front ? Tasks{first, first + count} : Tasks{end - count, end};
     }
   }
-  return -1;
+  return {};
 }
 
 template <class Ready>
@@ -42,13 +46,25 @@ void ThreadPool::Signal::wait_until(const Ready& ready) {
   --sleepers;
 }
 
+template <class Ready>
+void ThreadPool::wait(Signal& signal, int thread, const Ready& ready) {
+  auto& [first, done] = prefetched_[thread];
+  if (const std::byte* upcoming = upcoming_.load(std::memory_order_relaxed); upcoming != first)
+    first = upcoming, done = 0;
+  const size_t share = upcoming_bytes_.load(std::memory_order_relaxed) / threads();
+  while (done < std::min(share, kPrefetchBytes) && !ready()) {
+    for (int line = 0; line < 8; ++line, done += 64) __builtin_prefetch(first + thread * share + done, 0, 2);
+  }
+  signal.wait_until(ready);
+}
+
 void ThreadPool::Signal::notify() {
   if (sleepers == 0) return;
   std::unique_lock(mutex).unlock();  // a sleeper is now either waiting or yet to look
   condition.notify_all();
 }
 
-ThreadPool::ThreadPool(int threads, const std::vector<std::vector<int>>& cpus) : runs_(threads) {
+ThreadPool::ThreadPool(int threads, const std::vector<std::vector<int>>& cpus) : runs_(threads), prefetched_(threads) {
   try {
     for (int thread = 1; thread < threads; ++thread) {
       workers_.emplace_back(&ThreadPool::serve, this, thread);
@@ -80,7 +96,7 @@ void ThreadPool::run(int count, const void* work, Call call) {
   ++loops_;
   started_.notify();
   take_tasks(0);
-  finished_.wait_until([&] { return unfinished_ == 0; });
+  wait(finished_, 0, [&] { return unfinished_ == 0; });
 }
 
 // A late thread may take a task of a newer loop than it woke for. That is sound: it reads the loop's work only
@@ -89,14 +105,16 @@ void ThreadPool::take_tasks(int thread) {
   int done = 0;
   for (int offset = 0; offset < threads(); ++offset) {
     Run& run = runs_[(thread + offset) % threads()];
-    for (int task; (task = run.take(offset == 0)) >= 0; ++done) call_(work_, task, thread);
+    for (Tasks tasks; (tasks = run.take(offset == 0)).end;) {
+      for (int task = tasks.first; task < tasks.end; ++task, ++done) call_(work_, task, thread);
+    }
   }
   if (done && (unfinished_ -= done) == 0) finished_.notify();
 }
 
 void ThreadPool::serve(int thread) {
   for (uint64_t seen = 0; !stopping_; take_tasks(thread)) {
-    started_.wait_until([&] { return loops_ != seen || stopping_; });
+    wait(started_, thread, [&] { return loops_ != seen || stopping_; });
     seen = loops_;
   }
 }

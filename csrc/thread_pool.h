@@ -1,12 +1,13 @@
 // The thread pool. A loop's tasks are dealt out in consecutive runs, so that each thread streams through its own part
 // of memory; a thread that runs out takes tasks from the back of another's run. Nothing waits for a thread as such,
-// only for tasks already begun, so a thread that is asleep or descheduled costs its share of the speed and no more.
+// only for tasks already taken, so a thread that is asleep or descheduled costs its share of the speed and no more.
 #pragma once
 
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
 #include <mutex>
+#include <span>
 #include <thread>
 #include <vector>
 
@@ -27,13 +28,28 @@ class ThreadPool {
     run(count, &work, [](const void* w, int task, int thread) { (*static_cast<const Work*>(w))(task, thread); });
   }
 
+  // Names memory that a later loop will read in order. A thread that has to wait prefetches the start of its share.
+  void set_upcoming(std::span<const std::byte> memory) {
+    upcoming_.store(memory.data(), std::memory_order_relaxed);
+    upcoming_bytes_.store(memory.size(), std::memory_order_relaxed);
+  }
+
  private:
   using Call = void (*)(const void* work, int task, int thread);
 
-  // Tasks not yet begun: the first in the low half, the end in the high half.
+  struct Tasks {
+    int first = 0, end = 0;
+  };
+
+  // Tasks not yet taken: the first in the low half, the end in the high half.
   struct alignas(128) Run {
     std::atomic<uint64_t> bounds{0};
-    int take(bool from_front);
+    Tasks take(bool from_front);  // none, with an end of 0, if the run is empty
+  };
+
+  struct alignas(128) Prefetched {
+    const std::byte* first = nullptr;
+    size_t bytes = 0;
   };
 
   // A place to sleep that costs the waker one load while nobody does.
@@ -47,16 +63,21 @@ class ThreadPool {
   };
 
   void run(int count, const void* work, Call call);
+  template <class Ready>
+  void wait(Signal& signal, int thread, const Ready& ready);
   void take_tasks(int thread);
   void serve(int thread);
   void stop();
 
   std::vector<Run> runs_;
+  std::vector<Prefetched> prefetched_;  // by each thread
   std::vector<std::thread> workers_;
   alignas(128) std::atomic<uint64_t> loops_{0};
   std::atomic<bool> stopping_{false};
   const void* work_ = nullptr;
   Call call_ = nullptr;
+  std::atomic<const std::byte*> upcoming_{nullptr};  // a thread may see one's new value with the other's old, which
+  std::atomic<size_t> upcoming_bytes_{0};            // only wastes its prefetches
   alignas(128) std::atomic<int> unfinished_{0};
   Signal started_, finished_;
 };
