@@ -8,6 +8,7 @@ namespace {
 
 constexpr int kMinGroupRows = 12, kMaxGroupRows = 96;  // from one register tile to what stays in cache
 constexpr int kJobsPerThread = 8;                      // enough for the threads to finish together
+constexpr int kGroupsPerThread = 4;  // over all KV heads: fewer, since each reads a shared prefix again
 constexpr size_t kMaxPartialFloats = 16 << 20;
 constexpr int kVisitCost = 12;  // reading a visit's blocks from memory takes about as long as this many rows do
 
@@ -28,7 +29,7 @@ void AttentionPlan::make(const ForwardBatch& batch, Runtime& runtime) {
   order_queries(batch, shape);
   prefault_new_blocks(runtime);
   const int count = int(queries_.size()), group = std::max(shape.heads / shape.kv_heads, 1);
-  const int even_share = count * shape.kv_heads / (kJobsPerThread * runtime.threads());
+  const int even_share = count * shape.kv_heads / (kGroupsPerThread * runtime.threads());
   const int most = std::clamp(even_share, ceil_div(kMinGroupRows, group), ceil_div(kMaxGroupRows, group));
   group_queries_ = ceil_div(count, ceil_div(count, most));
   visits_.clear(), segments_.clear(), query_groups_.clear();

@@ -5,6 +5,7 @@
 // scale added in, so that the softmax's weights multiply the stored values directly.
 #pragma once
 
+#include "kernels/kv_prefetcher.h"
 #include "kernels/softmax_state.h"
 #ifdef OCTAVO_AMX
 #include "kernels/amx_attention.h"
@@ -12,24 +13,20 @@
 
 namespace octavo::OCTAVO_ISA {
 
-// The KV blocks of a visit. While they are read, the same places of the next visit's blocks are prefetched.
+// The KV blocks of a visit.
 struct VisitedBlocks {
   std::byte *at[kTileBlocks], *values[kTileBlocks];
-  ptrdiff_t ahead[kTileBlocks];
 };
 
 template <class Dot>
 struct KeyChunks {
   static constexpr int length = kChunk, unrolled = 4;
   const typename Dot::Stored* first[2];
-  ptrdiff_t ahead[2];
   size_t offset = 0;
 
   OCTAVO_INLINE void open(int chunk) { offset = size_t(chunk) * kChunk * kKernelBlockSize; }
   OCTAVO_INLINE I32 lanes(int step, int vector) const {
-    const auto* from = first[vector] + offset + step * Dot::depth * kKernelBlockSize;
-    if (vector * kLanes < kKernelBlockSize || kLanes == kKernelBlockSize) prefetch((const char*)from + ahead[vector]);
-    return Dot::load_lanes(from);
+    return Dot::load_lanes(first[vector] + offset + step * Dot::depth * kKernelBlockSize);
   }
 };
 
@@ -40,16 +37,12 @@ struct ValueChunks {
   size_t offset;  // in bytes, of this tile's dimensions in a block's values
   size_t step_stride;
   const typename Dot::Stored* from = nullptr;
-  ptrdiff_t ahead = 0;
 
   OCTAVO_INLINE void open(int block) {
     from = reinterpret_cast<const typename Dot::Stored*>(blocks->values[block] + offset);
-    ahead = blocks->ahead[block];
   }
   OCTAVO_INLINE I32 lanes(int step, int vector) const {
-    const auto* at = from + step * step_stride + vector * kLanes * Dot::depth;
-    if (vector * kLanes * Dot::depth * sizeof *at % 64 == 0) prefetch((const char*)at + ahead);
-    return Dot::load_lanes(at);
+    return Dot::load_lanes(from + step * step_stride + vector * kLanes * Dot::depth);
   }
 };
 
@@ -118,16 +111,19 @@ class AttentionKernel {
         step_(step),
         task_(task),
         scratch_(scratch),
-        group_(layer.heads / layer.kv_heads) {
+        group_(layer.heads / layer.kv_heads),
+        prefetcher_(layer, task, layout.kv_block_bytes()) {
     scales_.cap = layer.cap * kLog2E;
   }
 
   void run(F32* states) {
     const int stride = state_vectors(layout_.size);
     clear_states(states, (task_.end_query - task_.first_query) * group_, layout_.size);
-    for (const Visit* visit = task_.visits; visit < task_.visits_end; ++visit) {
-      const bool last = visit + 1 == task_.visits_end;
-      open(*visit, last ? *task_.next_visit : visit[1], last ? task_.next_kv_head : task_.kv_head);
+    int turns_left = 0;
+    for (const Visit* visit = task_.visits; visit < task_.visits_end; ++visit) turns_left += turns(*visit);
+    for (const Visit* visit = task_.visits; visit < task_.visits_end; turns_left -= turns(*visit++)) {
+      prefetcher_.begin(visit, turns(*visit), turns_left);
+      open(*visit);
       const int end = visit->end_query * group_, height = tile_height(end - visit->first_query * group_);
       for (int row = visit->first_query * group_; row < end; row += height) {
         attend_rows(*visit, row, std::min(height, end - row), states + (row - task_.first_query * group_) * stride);
@@ -136,10 +132,15 @@ class AttentionKernel {
   }
 
  private:
-  void open(const Visit& visit, const Visit& next, int next_kv_head) {
+  // How often `attend_rows` advances the prefetcher in this visit.
+  int turns(const Visit& visit) const {
+    const int per_tile = ceil_div(visit.block_count * kKernelBlockSize, kTileWidth) + layout_.size / kTileWidth + 2;
+    return ceil_div((visit.end_query - visit.first_query) * group_, kTileRows) * per_tile;
+  }
+
+  void open(const Visit& visit) {
     for (int i = 0; i < kTileBlocks; ++i) {
       std::byte* block = layout_.block(layer_, visit.blocks[std::min(i, visit.block_count - 1)], task_.kv_head);
-      std::byte* upcoming = layout_.block(layer_, next.blocks[std::min(i, next.block_count - 1)], next_kv_head);
       auto* values = layout_.values(block);
       if (layout_.latent) {
         values = reinterpret_cast<typename Dot::Stored*>(scratch_) + i * kKernelBlockSize * layout_.size;
@@ -147,10 +148,6 @@ class AttentionKernel {
       }
       visited_.at[i] = block;
       visited_.values[i] = reinterpret_cast<std::byte*>(values);
-      visited_.ahead[i] = upcoming - block;
-      const bool unpaired = i >= visit.block_count && i < next.block_count;
-      for (size_t at = 0; at < (unpaired ? layout_.kv_block_bytes() : layout_.header); at += 64)
-        prefetch(upcoming + at);
       for (int token = 0; token < kKernelBlockSize; token += kLanes) {
         const int v = (i * kKernelBlockSize + token) / kLanes;
         scales_.keys[v] = load(layout_.key_scales(block) + token);
@@ -183,8 +180,8 @@ class AttentionKernel {
       for (int v = 0; v < 2; ++v) {
         const int at = token + v * kLanes;
         keys.first[v] = layout_.keys(visited_.at[at / kKernelBlockSize]) + at % kKernelBlockSize * Dot::depth;
-        keys.ahead[v] = visited_.ahead[at / kKernelBlockSize];
       }
+      prefetcher_.advance();
       multiply_tile<Dot, KeyChunks<Dot>>(height, keys, queries, {products + token / kLanes * kTileRows, false});
     }
 
@@ -192,26 +189,30 @@ class AttentionKernel {
     F32 exponents[kTileRows], denominators[kTileRows];
     const float* query_scales = layout_.query_scales(layer_, step_, task_.kv_head) + first_row;
     // In two passes, so that no row waits for its own maximum.
-    const auto softmax = [&]<bool Masked>() {
+    const auto softmax = [&]<bool Masked>() __attribute__((always_inline)) {
+      const TileScales scales = scales_;  // a copy, which stays in registers across the stores
       F32 scores[kTileRows][kTileVectors];
       const int vectors = block_count * kKernelBlockSize / kLanes;
       for (int row = 0; row < height; ++row) {
         const TiledRow<Sum> own{products + 2 * row};
-        exponents[row] = score_row<Masked>(own, query_scales[row], scales_, vectors, masks[row], scores[row]);
+        exponents[row] = score_row<Masked>(own, query_scales[row], scales, vectors, masks[row], scores[row]);
       }
       for (int row = 0; row < height; ++row)
         denominators[row] =
-            weigh_row<Masked>(scores[row], exponents[row], scales_, vectors, masks[row], weights[0][row]);
+            weigh_row<Masked>(scores[row], exponents[row], scales, vectors, masks[row], weights[0][row]);
     };
+    prefetcher_.advance();
     masked ? softmax.template operator()<true>() : softmax.template operator()<false>();
 
     Sum numerators[kTileRows * kMaxHeadSize / kLanes];
     for (int v = 0; v < layout_.size / kLanes; v += 2) {
       const ValueChunks<Dot> values{&visited_, v * kLanes * Dot::depth * sizeof(typename Dot::Stored),
                                     size_t(layout_.size) * Dot::depth};
+      prefetcher_.advance();
       multiply_tile<Dot, ValueChunks<Dot>>(height, values, {weights[0][0], kTileRows * kKernelBlockSize, block_count},
                                            {numerators + v * kTileRows, false});
     }
+    prefetcher_.advance();
     for (int row = 0; row < height; ++row) {
       merge_state(states + row * state_vectors(layout_.size), exponents[row], denominators[row],
                   TiledRow<Sum>{numerators + 2 * row}, layout_.size / kLanes);
@@ -224,6 +225,7 @@ class AttentionKernel {
   const AttentionTask& task_;
   float* const scratch_;
   const int group_;
+  KvPrefetcher prefetcher_;
   VisitedBlocks visited_;
   TileScales scales_;
 };
