@@ -43,7 +43,7 @@ endfunction()
 add_kernels(portable portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mtune=haswell)
-  set(avx512 -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mtune=icelake-server
+  set(avx512 -mprfchw -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mtune=icelake-server
              -Wno-uninitialized -Wno-maybe-uninitialized) # GCC 12 warns about its own AVX-512 header
   add_kernels(avx2 avx2 ${avx2})
   add_kernels(avx_vnni avx2 ${avx2} -mavxvnni)

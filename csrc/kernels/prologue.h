@@ -50,6 +50,11 @@ TileInputs<Dot> tile_inputs(const Inputs& inputs, int first_row, int height, int
 
 inline void prepare_row(const Inputs& inputs, int row, const float* x, const Prologue& prologue, float* scratch) {
   const int width = round_up(inputs.width, kChunk), tile_rows = tile_height(inputs), first_row = row - row % tile_rows;
+  if (is_rotated(inputs.format) && !uses_amx(inputs)) {  // other cores have read these lines, and must give them up
+    const auto tile = tile_inputs<Int8Dot>(inputs, first_row, std::min(tile_rows, inputs.rows - first_row), 0, 0);
+    const auto* own = tile.first + (row - first_row) * row_stride<Int8Dot>(kChunk);
+    for (int chunk = 0; chunk < width / kChunk; ++chunk) prefetch_for_write(own + chunk * tile.chunk_stride);
+  }
   if (width != inputs.width) {
     read_row({x, Type::float32, 1, inputs.width}, 0, scratch);
     x = scratch;

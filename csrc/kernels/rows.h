@@ -138,11 +138,20 @@ OCTAVO_INLINE void hadamard_vectors(float* x, int distance) {
   for (int i = 0; i < Count; ++i) store(x + i * distance, v[i]);
 }
 
+// The transform of as much of each block as eight vectors hold. Returns that length.
+template <int Length = 8 * kLanes>
+OCTAVO_INLINE int rotate_in_registers(float* x, int count, int block) {
+  if constexpr (Length > kChunk) {
+    if (block < Length) return rotate_in_registers<Length / 2>(x, count, block);
+  }
+  for (int i = 0; i < count; i += Length) hadamard_vectors<Length / kLanes, true>(x + i, kLanes);
+  return Length;
+}
+
 // An unnormalized Hadamard transform of each block, in place: it multiplies dot products by the block's length.
 inline void rotate(float* x, int count) {
   const int block = rotation_block(count);
-  for (int i = 0; i < count; i += kChunk) hadamard_vectors<kChunk / kLanes, true>(x + i, kLanes);
-  int distance = kChunk;
+  int distance = rotate_in_registers(x, count, block);
   for (; 4 * distance <= block; distance *= 4) {
     for (int i = 0; i < count / 4; i += kLanes) hadamard_vectors<4, false>(x + i + 3 * (i & -distance), distance);
   }

@@ -31,7 +31,7 @@ struct BlockPrefetcher {
   int out_rows = 0, out_width = 0;
 
   OCTAVO_INLINE void advance() {
-    if (--out_rows >= 0) prefetch(out[out_rows]), prefetch(out[out_rows] + out_width - 1);
+    if (--out_rows >= 0) prefetch_for_write(out[out_rows]), prefetch_for_write(out[out_rows] + out_width - 1);
     const unsigned shift = MaxParts <= 2 ? MaxParts - 1 : log2_parts;
     for (const unsigned end = line + lines_per_chunk; line != end; ++line)
       prefetch_to_l2(first + (line & ((1 << shift) - 1)) * part_bytes + (line >> shift) * 64);
