@@ -12,7 +12,7 @@ COLOURS = {
     "ik_llama.cpp Q8_0": "#4a5563",
     "llama.cpp Q8_0": "#8c96a3",
     "OpenVINO int8": "#c9ced6",
-    "vLLM float32": "#d9b26f",
+    "vLLM bfloat16": "#d9b26f",
 }
 
 
@@ -34,7 +34,7 @@ def main() -> None:
             bars = panel.barh(np.arange(len(own)) + 0.17 * (place - 2), speeds, 0.17, color=colour, label=engine)
             panel.bar_label(bars, [row[engine] for row in own], padding=2, fontsize=7)
         panel.set_yticks(range(len(own)), [row["Workload"] for row in own])
-        panel.set(title=f"SmolLM2-{model}, tokens/s on two Zen 3 cores", xticks=[], ylim=(len(own) - 0.5, -0.5))
+        panel.set(title=f"SmolLM2-{model}, tokens/s on two Zen 5 cores", xticks=[], ylim=(len(own) - 0.5, -0.5))
         panel.spines[["top", "right", "bottom"]].set_visible(False)
         panel.margins(x=0.08)
     figure.legend(
