@@ -8,7 +8,7 @@ namespace {
 
 constexpr int kMinGroupRows = 12, kMaxGroupRows = 96;  // from one register tile to what stays in cache
 constexpr int kJobsPerThread = 8;                      // enough for the threads to finish together
-constexpr int kGroupsPerThread = 4;  // over all KV heads: fewer, since each reads a shared prefix again
+constexpr int kGroupsPerThread = 4;  // over all KV heads; fewer than jobs, since each reads a shared prefix again
 constexpr size_t kMaxPartialFloats = 16 << 20;
 constexpr int kVisitCost = 12;  // reading a visit's blocks from memory takes about as long as this many rows do
 

@@ -48,12 +48,12 @@ void ThreadPool::Signal::wait_until(const Ready& ready) {
 
 template <class Ready>
 void ThreadPool::wait(Signal& signal, int thread, const Ready& ready) {
-  auto& [first, done] = prefetched_[thread];
+  auto& [first, bytes] = prefetched_[thread];
   if (const std::byte* upcoming = upcoming_.load(std::memory_order_relaxed); upcoming != first)
-    first = upcoming, done = 0;
+    first = upcoming, bytes = 0;
   const size_t share = upcoming_bytes_.load(std::memory_order_relaxed) / threads();
-  while (done < std::min(share, kPrefetchBytes) && !ready()) {
-    for (int line = 0; line < 8; ++line, done += 64) __builtin_prefetch(first + thread * share + done, 0, 2);
+  while (bytes < std::min(share, kPrefetchBytes) && !ready()) {
+    for (int line = 0; line < 8; ++line, bytes += 64) __builtin_prefetch(first + thread * share + bytes, 0, 2);
   }
   signal.wait_until(ready);
 }

@@ -1,6 +1,6 @@
 // The thread pool. A loop's tasks are dealt out in consecutive runs, so that each thread streams through its own part
 // of memory; a thread that runs out takes tasks from the back of another's run. Nothing waits for a thread as such,
-// only for tasks already taken, so a thread that is asleep or descheduled costs its share of the speed and no more.
+// only for tasks already taken, so the others do the work of a thread that is asleep or descheduled.
 #pragma once
 
 #include <atomic>
@@ -28,7 +28,8 @@ class ThreadPool {
     run(count, &work, [](const void* w, int task, int thread) { (*static_cast<const Work*>(w))(task, thread); });
   }
 
-  // Names memory that a later loop will read in order. A thread that has to wait prefetches the start of its share.
+  // Names memory that a later loop will read. A thread that has to wait prefetches the start of its equal share. If
+  // the loop divides the memory otherwise, as a matmul with several streams may, another thread reads those lines.
   void set_upcoming(std::span<const std::byte> memory) {
     upcoming_.store(memory.data(), std::memory_order_relaxed);
     upcoming_bytes_.store(memory.size(), std::memory_order_relaxed);

@@ -132,7 +132,8 @@ class AttentionKernel {
   }
 
  private:
-  // How often `attend_rows` advances the prefetcher in this visit.
+  // About how often `attend_rows` advances the prefetcher in this visit: before each product with keys or values, the
+  // softmax and the merge.
   int turns(const Visit& visit) const {
     const int per_tile = ceil_div(visit.block_count * kKernelBlockSize, kTileWidth) + layout_.size / kTileWidth + 2;
     return ceil_div((visit.end_query - visit.first_query) * group_, kTileRows) * per_tile;

@@ -1,7 +1,8 @@
-// Prefetches the KV blocks of a task's later visits, and of the visit after the task, a few lines at each turn.
+// Prefetches the KV blocks of a task's later visits, and of the visit after the task. Each call of `advance` is a turn,
+// and prefetches a few cache lines.
 //
 // A visit with one row is limited by memory, and one with many rows, as of a shared prefix, by arithmetic. The pace is
-// even over the task, so that memory works ahead for the former during the latter.
+// even over the task, so the blocks for single rows are loaded while a shared prefix is multiplied.
 #pragma once
 
 #include <algorithm>

@@ -51,6 +51,7 @@ OCTAVO_INLINE F32 min(F32 a, F32 b) { return a < b ? a : b; }
 OCTAVO_INLINE F32 round(F32 x) { return to_float(round_to_int(x)); }
 OCTAVO_INLINE F32 clamp(F32 x, float low, float high) { return min(max(x, splat(low)), splat(high)); }
 OCTAVO_INLINE void prefetch(const void* address) { __builtin_prefetch(address); }
+// A plain prefetch in the AVX2 builds, because the first processors with AVX2 lack PREFETCHW.
 OCTAVO_INLINE void prefetch_for_write(const void* address) { __builtin_prefetch(address, 1); }
 OCTAVO_INLINE void prefetch_to_l2(const void* address) { __builtin_prefetch(address, 0, 2); }
 
