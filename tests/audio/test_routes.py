@@ -23,7 +23,8 @@ from tests.support.whisper import IDS
 
 ROUTE = "/v1/audio/transcriptions"
 SHORT, LONG = wav(syllables(2)), wav(syllables(14))
-TENANTS = {"ash": {}, "short": {"tokens_per_minute": 500}, "spent": {"tokens_per_day": 720}, "text": {"models": ["x"]}}
+# "spent" has one token more than LONG's audio costs, since the length of a random transcript depends on the processor.
+TENANTS = {"ash": {}, "short": {"tokens_per_minute": 500}, "spent": {"tokens_per_day": 701}, "text": {"models": ["x"]}}
 
 
 @pytest.fixture(scope="module")
