@@ -1,6 +1,7 @@
-"""The admission controller by itself, for requests that wait for something before they are admitted."""
+"""The admission controller by itself, with no server around it."""
 
 import asyncio
+from dataclasses import replace
 
 import pytest
 
@@ -70,3 +71,16 @@ def test_a_held_request_stays_in_the_pool_whose_deadline_it_has(tmp_path):
         assert (held.pool.name, held.queue_deadline, later.pool.name) == ("short", held.arrival + 100, "long")
 
     asyncio.run(run())
+
+
+def test_output_that_comes_in_large_parts_stops_within_two_of_them_past_a_quota(tmp_path):
+    async def run():
+        admission = controller_with(tmp_path)
+        admission.open(ctx := RequestContext(replace(DEFAULT_TENANT, tokens_per_day=2000), "/v1/audio/transcriptions"))
+        await admission.admit(ctx, RequestCost(30, 30, choices=1, max_tokens=None, open_ended=True))
+        while ctx.outcome != "budget_spent":
+            admission.record_output(ctx, ctx.output_tokens + 400)  # a transcript reports once for each window
+            await asyncio.sleep(0)
+        return ctx.prompt_tokens + ctx.output_tokens
+
+    assert 2000 <= asyncio.run(run()) <= 2000 + 2 * 400

@@ -204,7 +204,9 @@ class Reservation:
 
     async def _extend(self) -> None:
         ctx = self._ctx
-        tokens = int(min(_RESERVATION_STEP * self._cost.choices, self._record.available(ctx) - self._reserved))
+        unreserved = max(0, ctx.output_tokens - ctx.reserved_output_tokens)  # a transcript reports a window at once
+        wanted = unreserved + _RESERVATION_STEP * self._cost.choices
+        tokens = int(min(wanted, self._record.available(ctx) - self._reserved))
         # The line of a batch overdraws the bucket rather than be cut short, and the next lines wait.
         if tokens > 0 and not (await self._charge(Charge(ctx.id, tokens, forced=ctx.background))).exceeded:
             ctx.reserved_output_tokens += tokens
