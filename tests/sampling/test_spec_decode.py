@@ -153,6 +153,7 @@ def test_vllms_keys_are_mapped(config, fields):
         ({"method": ["ngram"]}, "method"),
         ({"method": "draft_model"}, "needs .model."),
         ({"model": 5}, "must be a name"),
+        ({"model": "small", "quantization": "int-4"}, "quantization must be one of int8, int4, .* not 'int-4'"),
         ({"model": "small", "revison": "main"}, "it takes model, revision, quantization, num_speculative_tokens"),
         ({"method": "ngram", "num_speculative_tokens": 0}, "num_speculative_tokens"),
         ({"method": "ngram", "num_speculative_tokens": 2.5}, "integer"),

@@ -3,9 +3,9 @@
 import math
 import os
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, get_args
 
-from octavo.config.settings import EngineSettings
+from octavo.config.settings import EngineSettings, Quantization
 from octavo.core.errors import StartupError
 
 
@@ -114,7 +114,9 @@ def _pop_drafter(method: str, config: dict[str, Any]) -> dict[str, str]:
     if wrong := [key for key, value in texts.items() if not (isinstance(value, str) and value)]:
         raise StartupError(f"--speculative-config: {wrong[0]} must be a name, not {texts[wrong[0]]!r}")
     if "quantization" in texts:
-        texts["quantization"] = texts["quantization"].lower()
+        texts["quantization"] = asked = texts["quantization"].lower()
+        if asked not in (known := get_args(Quantization)):
+            raise StartupError(f"--speculative-config: quantization must be one of {', '.join(known)}, not {asked!r}")
     if method != "mtp" and "model" not in texts:
         raise StartupError(f'--speculative-config: the method {method} needs "model", the drafter\'s name or folder')
     return texts
